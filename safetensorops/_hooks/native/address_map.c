@@ -1,0 +1,117 @@
+#include "address_map.h"
+
+enum { FIRST_CAPACITY = 64, SLOTS_PER_ENTRY = 4 /* sparse, because most look-ups are misses */ };
+
+static int grow(AddressMap *map)
+{
+    size_t old_capacity = map->slots == NULL ? 0 : map->mask + 1;
+    size_t capacity = old_capacity == 0 ? FIRST_CAPACITY : 2 * old_capacity;
+    AddressMap larger = {PyMem_Calloc(capacity, sizeof(AddressSlot)), capacity - 1, map->count};
+    if (larger.slots == NULL) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    for (size_t i = 0; i < old_capacity; i++) {
+        if (map->slots[i].key != NULL) {
+            *address_slot(&larger, map->slots[i].key) = map->slots[i];
+        }
+    }
+    PyMem_Free(map->slots);
+    *map = larger;
+    return 0;
+}
+
+int address_map_put(AddressMap *map, const void *key, void *value)
+{
+    if ((map->count + 1) * SLOTS_PER_ENTRY > map->mask + 1 && grow(map) < 0) {
+        return -1;
+    }
+    AddressSlot *slot = address_slot(map, key);
+    map->count += slot->key == NULL;
+    *slot = (AddressSlot){key, value};
+    return 0;
+}
+
+static void address_map_remove(AddressMap *map, const void *key)
+{
+    if (address_map_get(map, key) == NULL) {
+        return;
+    }
+    size_t hole = (size_t)(address_slot(map, key) - map->slots);
+    /* Pull back each later entry whose probe sequence crossed the hole. */
+    for (size_t next = (hole + 1) & map->mask; map->slots[next].key != NULL;
+         next = (next + 1) & map->mask) {
+        size_t from_home = (next - address_home(map, map->slots[next].key)) & map->mask;
+        if (from_home >= ((next - hole) & map->mask)) {
+            map->slots[hole] = map->slots[next];
+            hole = next;
+        }
+    }
+    map->slots[hole] = (AddressSlot){NULL, NULL};
+    map->count--;
+}
+
+static void *as_address(PyObject *number)
+{
+    void *address = PyLong_AsVoidPtr(number);
+    if (address == NULL && !PyErr_Occurred()) {
+        PyErr_SetString(PyExc_ValueError, "0 is not an address");
+    }
+    return address;
+}
+
+static PyObject *set_add(PyObject *self, PyObject *number)
+{
+    void *address = as_address(number);
+    if (address == NULL || address_map_put(&((AddressSet *)self)->map, address, address) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_discard(PyObject *self, PyObject *number)
+{
+    void *address = as_address(number);
+    if (address == NULL) {
+        return NULL;
+    }
+    address_map_remove(&((AddressSet *)self)->map, address);
+    Py_RETURN_NONE;
+}
+
+static int set_contains(PyObject *self, PyObject *number)
+{
+    void *address = as_address(number);
+    return address == NULL ? -1 : address_map_get(&((AddressSet *)self)->map, address) != NULL;
+}
+
+static Py_ssize_t set_length(PyObject *self)
+{
+    return (Py_ssize_t)((AddressSet *)self)->map.count;
+}
+
+static void set_dealloc(PyObject *self)
+{
+    PyMem_Free(((AddressSet *)self)->map.slots);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef set_methods[] = {
+    {"add", set_add, METH_O, NULL},
+    {"discard", set_discard, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PySequenceMethods set_as_sequence = {.sq_length = set_length, .sq_contains = set_contains};
+
+PyTypeObject AddressSetType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "safetensorops._hooks._core.AddressSet",
+    .tp_doc = "A set of addresses that a trigger can consult without making Python integers.",
+    .tp_basicsize = sizeof(AddressSet),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_dealloc = set_dealloc,
+    .tp_methods = set_methods,
+    .tp_as_sequence = &set_as_sequence,
+};

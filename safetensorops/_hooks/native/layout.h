@@ -1,0 +1,98 @@
+/* Read-only access to a tensor's geometry, at offsets that _compat/layout.py finds and verifies.
+ * Unlike torch's getters, this costs a few nanoseconds and no mode or subclass can see it. */
+#ifndef SAFETENSOROPS_LAYOUT_H
+#define SAFETENSOROPS_LAYOUT_H
+
+#include <Python.h>
+#include <stdbool.h>
+
+enum { INLINE_DIMS = 5, DTYPE_SLOTS = 256 };
+
+typedef struct {
+    PyTypeObject *tensor_type; /* NULL until the offsets are known */
+    PyTypeObject *storage_type;
+    Py_ssize_t tensor_impl, storage_impl;                          /* in the Python objects */
+    Py_ssize_t use_count, storage, ndim, storage_offset, dtype;    /* in a TensorImpl */
+    Py_ssize_t nbytes, allocator;                                  /* in a StorageImpl */
+    uint8_t itemsize[DTYPE_SLOTS];
+} Layout;
+
+extern Layout layout;
+
+#define FIELD(type, object, offset) (*(const type *)((const char *)(object) + (offset)))
+
+typedef struct TensorImpl TensorImpl;
+typedef struct StorageImpl StorageImpl;
+
+/* NULL if `object` is no tensor. */
+static inline const TensorImpl *tensor_impl(PyObject *object)
+{
+    if (layout.tensor_type == NULL || !PyObject_TypeCheck(object, layout.tensor_type)) {
+        return NULL;
+    }
+    return FIELD(TensorImpl *, object, layout.tensor_impl);
+}
+
+/* NULL for a sparse or opaque tensor. */
+static inline const StorageImpl *tensor_storage(const TensorImpl *tensor)
+{
+    return FIELD(StorageImpl *, tensor, layout.storage);
+}
+
+/* The storage of a tensor or of a storage object; NULL for anything else. */
+static inline const StorageImpl *storage_behind(PyObject *object)
+{
+    const TensorImpl *tensor = tensor_impl(object);
+    if (tensor != NULL) {
+        return tensor_storage(tensor);
+    }
+    return Py_IS_TYPE(object, layout.storage_type) ? FIELD(StorageImpl *, object, layout.storage_impl) : NULL;
+}
+
+static inline int64_t tensor_use_count(const TensorImpl *tensor)
+{
+    return FIELD(uint32_t, tensor, layout.use_count);
+}
+
+static inline int64_t tensor_offset(const TensorImpl *tensor)
+{
+    return FIELD(int64_t, tensor, layout.storage_offset);
+}
+
+/* 0 for a dtype that was not probed. */
+static inline int64_t tensor_itemsize(const TensorImpl *tensor)
+{
+    uint16_t index = FIELD(uint16_t, tensor, layout.dtype);
+    return index < DTYPE_SLOTS ? layout.itemsize[index] : 0;
+}
+
+typedef struct {
+    int64_t ndim;
+    const int64_t *sizes, *strides;
+} Shape;
+
+static inline Shape tensor_shape(const TensorImpl *tensor)
+{
+    const int64_t *ndim = &FIELD(int64_t, tensor, layout.ndim);
+    if (*ndim <= INLINE_DIMS) {
+        return (Shape){*ndim, ndim + 1, ndim + 1 + INLINE_DIMS};
+    }
+    const int64_t *heap = FIELD(int64_t *, ndim, sizeof *ndim);
+    return (Shape){*ndim, heap, heap + *ndim};
+}
+
+static inline int64_t storage_nbytes(const StorageImpl *storage)
+{
+    return FIELD(int64_t, storage, layout.nbytes);
+}
+
+/* Borrowed, mapped and shared memory has no allocator. */
+static inline bool storage_has_allocator(const StorageImpl *storage)
+{
+    return FIELD(void *, storage, layout.allocator) != NULL;
+}
+
+PyObject *layout_set(PyObject *module, PyObject *args, PyObject *kwargs);
+PyObject *layout_describe(PyObject *module, PyObject *tensor);
+
+#endif

@@ -1,0 +1,148 @@
+#include "site.h"
+
+#include "address_map.h"
+
+static AddressMap sites; /* by target */
+static PyObject *active_hooks;
+
+static bool is_slot_named(PyObject *target, const char *name)
+{
+    return Py_IS_TYPE(target, &PyWrapperDescr_Type)
+           && strcmp(((PyWrapperDescrObject *)target)->d_base->name, name) == 0
+           && PyDescr_TYPE(target)->tp_as_mapping != NULL;
+}
+
+static bool locate(Site *site, PyObject *target)
+{
+    if (PyCFunction_Check(target)) {
+        site->kind = SITE_BUILTIN;
+        site->flags = ((PyCFunctionObject *)target)->m_ml->ml_flags;
+        site->pointer = (AnyFunction *)&((PyCFunctionObject *)target)->vectorcall;
+    } else if (Py_IS_TYPE(target, &PyMethodDescr_Type)) {
+        PyMethodDef *method = ((PyMethodDescrObject *)target)->d_method;
+        site->kind = SITE_METHOD;
+        site->flags = method->ml_flags;
+        site->pointer = method->ml_flags & METH_FASTCALL ? NULL : (AnyFunction *)&method->ml_meth;
+    } else if (Py_IS_TYPE(target, &PyGetSetDescr_Type)) {
+        PyGetSetDef *property = ((PyGetSetDescrObject *)target)->d_getset;
+        site->kind = SITE_SETTER;
+        site->pointer = property->set == NULL ? NULL : (AnyFunction *)&property->set;
+    } else if (is_slot_named(target, "__getitem__") || is_slot_named(target, "__setitem__")) {
+        site->kind = is_slot_named(target, "__getitem__") ? SITE_GETITEM : SITE_SETITEM;
+        site->pointer = (AnyFunction *)&((PyWrapperDescrObject *)target)->d_wrapped;
+    }
+    return site->pointer != NULL;
+}
+
+Site *site_for(PyObject *target)
+{
+    Site *site = address_map_get(&sites, target);
+    if (site != NULL) {
+        return site;
+    }
+    site = PyMem_RawCalloc(1, sizeof(Site));
+    if (site == NULL) {
+        PyErr_NoMemory();
+    } else if (!locate(site, target)) {
+        PyErr_Format(PyExc_TypeError, "%R cannot be hooked natively", target);
+    } else if (address_map_put(&sites, target, NULL) == 0 && site_assign_thunk(site) == 0) {
+        site->target = Py_NewRef(target);
+        address_slot(&sites, target)->value = site;
+        return site;
+    }
+    PyMem_RawFree(site);
+    return NULL;
+}
+
+Site *site_of_builtin(PyObject *builtin)
+{
+    return address_slot(&sites, builtin)->value;
+}
+
+bool site_accepts(const Site *site, const Call *call, PyObject *args)
+{
+    if (site->kind == SITE_BUILTIN) {
+        return true;
+    }
+    Py_ssize_t count = PyTuple_GET_SIZE(args);
+    return count > 0 && PyObject_TypeCheck(PyTuple_GET_ITEM(args, 0), PyDescr_TYPE(site->target))
+           && (site->flags & METH_VARARGS || count == call_positional_count(call));
+}
+
+static int swap_slot_in_family(PyTypeObject *type, SiteKind kind, AnyFunction from, AnyFunction to)
+{
+    PyMappingMethods *mapping = type->tp_as_mapping;
+    if (mapping != NULL && kind == SITE_GETITEM && mapping->mp_subscript == (binaryfunc)from) {
+        mapping->mp_subscript = (binaryfunc)to;
+    } else if (mapping != NULL && kind == SITE_SETITEM && mapping->mp_ass_subscript == (objobjargproc)from) {
+        mapping->mp_ass_subscript = (objobjargproc)to;
+    }
+    PyObject *subclasses = PyObject_CallMethod((PyObject *)&PyType_Type, "__subclasses__", "O", type);
+    int status = subclasses == NULL ? -1 : 0;
+    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(subclasses); i++) {
+        status = swap_slot_in_family((PyTypeObject *)PyList_GET_ITEM(subclasses, i), kind, from, to);
+    }
+    Py_XDECREF(subclasses);
+    return status;
+}
+
+static int set_patched(Site *site, bool patched)
+{
+    /* If another library has patched over us, our thunk stays beneath theirs and only delegates. */
+    if (site->patched == patched || (!patched && *site->pointer != site->thunk)) {
+        return 0;
+    }
+    if (patched) {
+        site->original = *site->pointer;
+    }
+    AnyFunction from = *site->pointer, to = patched ? site->thunk : site->original;
+    *site->pointer = to;
+    site->patched = patched;
+    if (site->kind == SITE_BUILTIN && !(site->flags & (METH_VARARGS | METH_COEXIST))) {
+        /* A warm call site skips vectorcall unless the flags differ from those it expects. */
+        ((PyCFunctionObject *)site->target)->m_ml->ml_flags = site->flags | (patched ? METH_COEXIST : 0);
+    }
+    if (site->kind == SITE_GETITEM || site->kind == SITE_SETITEM) {
+        return swap_slot_in_family(PyDescr_TYPE(site->target), site->kind, from, to);
+    }
+    return 0;
+}
+
+static Hook *hook_at(PyObject *hooks, Py_ssize_t index)
+{
+    return (Hook *)PyTuple_GET_ITEM(hooks, index);
+}
+
+/* Patch the sites of `hooks` that have a hook, and restore those that have none. */
+static int settle(PyObject *hooks)
+{
+    for (Py_ssize_t i = 0; hooks != NULL && i < PyTuple_GET_SIZE(hooks); i++) {
+        Site *site = hook_at(hooks, i)->site;
+        if (set_patched(site, site->hook != NULL) < 0) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
+PyObject *sites_activate(PyObject *Py_UNUSED(module), PyObject *hooks)
+{
+    bool valid = PyTuple_Check(hooks);
+    for (Py_ssize_t i = 0; valid && i < PyTuple_GET_SIZE(hooks); i++) {
+        valid = Py_IS_TYPE(PyTuple_GET_ITEM(hooks, i), &HookType);
+    }
+    if (!valid) {
+        return PyErr_Format(PyExc_TypeError, "activate takes a tuple of hooks");
+    }
+    PyObject *previous = active_hooks;
+    active_hooks = Py_NewRef(hooks);
+    for (Py_ssize_t i = 0; previous != NULL && i < PyTuple_GET_SIZE(previous); i++) {
+        hook_at(previous, i)->site->hook = NULL;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(hooks); i++) {
+        hook_at(hooks, i)->site->hook = hook_at(hooks, i);
+    }
+    bool failed = settle(hooks) < 0 || settle(previous) < 0;
+    Py_XDECREF(previous);
+    return failed ? NULL : Py_NewRef(Py_None);
+}

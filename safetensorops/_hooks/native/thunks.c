@@ -1,0 +1,170 @@
+/* The functions that stand in for torch's, one per calling convention, and the way back. */
+#include "site.h"
+
+static PyObject *call_varargs_builtin(PyObject *builtin, const Call *call)
+{
+    PyObject *args = call_pack_positionals(call), *kwargs = NULL, *result = NULL;
+    if (args != NULL && (!call_has_keywords(call) || (kwargs = call_pack_keywords(call)) != NULL)
+        && Py_EnterRecursiveCall(" while calling a Python object") == 0) {
+        result = Py_TYPE(builtin)->tp_call(builtin, args, kwargs);
+        Py_LeaveRecursiveCall();
+    }
+    Py_XDECREF(args);
+    Py_XDECREF(kwargs);
+    return result;
+}
+
+/* Turn replaced keywords, which come as a dict, back into the vector convention. */
+static PyObject *call_vector_with_dict(const Site *site, const Call *call)
+{
+    PyObject *names = PySequence_Tuple(call->kwargs);
+    PyObject *values = names == NULL ? NULL : PyDict_Values(call->kwargs);
+    PyObject *result = NULL;
+    if (values != NULL && PyList_SetSlice(values, 0, 0, call->tuple) == 0) {
+        result = ((vectorcallfunc)site->original)(site->target, PySequence_Fast_ITEMS(values),
+                                                  (size_t)call->count, names);
+    }
+    Py_XDECREF(names);
+    Py_XDECREF(values);
+    return result;
+}
+
+static PyObject *call_builtin(const Site *site, const Call *call)
+{
+    if (site->original == NULL) {
+        return call_varargs_builtin(site->target, call);
+    }
+    if (call->kwargs != NULL && call_has_keywords(call)) {
+        return call_vector_with_dict(site, call);
+    }
+    return ((vectorcallfunc)site->original)(site->target, call->items, (size_t)call->count, call->kwnames);
+}
+
+static PyObject *item_or_null(const Call *call, Py_ssize_t index)
+{
+    return index < call->count ? call->items[index] : NULL;
+}
+
+PyObject *site_call_original(const Site *site, const Call *call)
+{
+    int status;
+    switch (site->kind) {
+    case SITE_BUILTIN:
+        return call_builtin(site, call);
+    case SITE_SETTER:
+        status = ((setter)site->original)(call->self, item_or_null(call, 0),
+                                          ((PyGetSetDescrObject *)site->target)->d_getset->closure);
+        return status < 0 ? NULL : Py_NewRef(Py_None);
+    case SITE_SETITEM:
+        status = ((objobjargproc)site->original)(call->self, call->items[0], item_or_null(call, 1));
+        return status < 0 ? NULL : Py_NewRef(Py_None);
+    default:
+        if (site->flags & METH_KEYWORDS) {
+            return ((ternaryfunc)site->original)(call->self, call->tuple, call->kwargs);
+        }
+        return ((binaryfunc)site->original)(call->self,
+                                            site->flags & METH_VARARGS ? call->tuple : item_or_null(call, 0));
+    }
+}
+
+static inline PyObject *enter(const Site *site, const Call *call)
+{
+    uint32_t fired = hook_fired(site->hook, call);
+    return fired == 0 ? site_call_original(site, call) : dispatch(site->hook, fired, call);
+}
+
+static PyObject *enter_builtin(PyObject *builtin, PyObject *const *args, size_t nargsf, PyObject *kwnames)
+{
+    Call call = {.items = args, .count = PyVectorcall_NARGS(nargsf), .kwnames = kwnames};
+    return enter(site_of_builtin(builtin), &call);
+}
+
+static PyObject *enter_ternary(const Site *site, PyObject *self, PyObject *args, PyObject *kwargs)
+{
+    Call call = call_from_tuple(self, args, kwargs);
+    return enter(site, &call);
+}
+
+static PyObject *enter_binary(const Site *site, PyObject *self, PyObject *argument)
+{
+    if (site->flags & METH_VARARGS) {
+        return enter_ternary(site, self, argument, NULL);
+    }
+    Call call = {.self = self, .items = &argument, .count = argument != NULL};
+    return enter(site, &call);
+}
+
+/* The last of `items` is NULL in a deletion. */
+static int enter_assignment(const Site *site, PyObject *self, PyObject *const *items, Py_ssize_t count)
+{
+    Call call = {.self = self, .items = items, .count = count - (items[count - 1] == NULL)};
+    PyObject *result = enter(site, &call);
+    Py_XDECREF(result);
+    return result == NULL ? -1 : 0;
+}
+
+/* Only a builtin tells its callee who it is. Every other site needs a function of its own, so pools
+ * of them are generated here, numbered in octal. */
+#define TIMES_8(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
+#define TIMES_64(X, n) \
+    TIMES_8(X, n##0) TIMES_8(X, n##1) TIMES_8(X, n##2) TIMES_8(X, n##3) \
+    TIMES_8(X, n##4) TIMES_8(X, n##5) TIMES_8(X, n##6) TIMES_8(X, n##7)
+#define TIMES_512(X, n) \
+    TIMES_64(X, n##0) TIMES_64(X, n##1) TIMES_64(X, n##2) TIMES_64(X, n##3) \
+    TIMES_64(X, n##4) TIMES_64(X, n##5) TIMES_64(X, n##6) TIMES_64(X, n##7)
+#define LARGE_POOL(X) TIMES_512(X, 00) TIMES_512(X, 01)
+#define SMALL_POOL(X) TIMES_8(X, 0)
+
+enum { LARGE = 1024, SMALL = 8 };
+
+static Site *ternary_sites[LARGE], *binary_sites[LARGE], *setter_sites[SMALL], *setitem_sites[SMALL];
+
+#define DEFINE_METHODS(n) \
+    static PyObject *ternary_##n(PyObject *self, PyObject *args, PyObject *kwargs) \
+    { return enter_ternary(ternary_sites[n], self, args, kwargs); } \
+    static PyObject *binary_##n(PyObject *self, PyObject *argument) \
+    { return enter_binary(binary_sites[n], self, argument); }
+#define DEFINE_ASSIGNMENTS(n) \
+    static int setter_##n(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) \
+    { return enter_assignment(setter_sites[n], self, &value, 1); } \
+    static int setitem_##n(PyObject *self, PyObject *key, PyObject *value) \
+    { return enter_assignment(setitem_sites[n], self, (PyObject *[]){key, value}, 2); }
+LARGE_POOL(DEFINE_METHODS)
+SMALL_POOL(DEFINE_ASSIGNMENTS)
+
+#define TERNARY(n) (AnyFunction)ternary_##n,
+#define BINARY(n) (AnyFunction)binary_##n,
+#define SETTER(n) (AnyFunction)setter_##n,
+#define SETITEM(n) (AnyFunction)setitem_##n,
+static const AnyFunction ternary_thunks[] = {LARGE_POOL(TERNARY)}, binary_thunks[] = {LARGE_POOL(BINARY)},
+                         setter_thunks[] = {SMALL_POOL(SETTER)}, setitem_thunks[] = {SMALL_POOL(SETITEM)};
+
+typedef struct {
+    Site **sites;
+    const AnyFunction *thunks;
+    size_t size, used;
+} Pool;
+
+static Pool ternaries = {ternary_sites, ternary_thunks, LARGE, 0},
+            binaries = {binary_sites, binary_thunks, LARGE, 0},
+            setters = {setter_sites, setter_thunks, SMALL, 0},
+            setitems = {setitem_sites, setitem_thunks, SMALL, 0};
+
+int site_assign_thunk(Site *site)
+{
+    if (site->kind == SITE_BUILTIN) {
+        site->thunk = (AnyFunction)enter_builtin;
+        return 0;
+    }
+    Pool *pool = site->kind == SITE_SETTER     ? &setters
+                 : site->kind == SITE_SETITEM  ? &setitems
+                 : site->flags & METH_KEYWORDS ? &ternaries
+                                               : &binaries;
+    if (pool->used == pool->size) {
+        PyErr_SetString(PyExc_OverflowError, "too many hooked methods");
+        return -1;
+    }
+    pool->sites[pool->used] = site;
+    site->thunk = pool->thunks[pool->used++];
+    return 0;
+}

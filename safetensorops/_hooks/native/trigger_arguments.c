@@ -1,0 +1,57 @@
+/* Triggers that look at plain Python arguments. */
+#include "trigger.h"
+
+static bool true_flag(const Trigger *Py_UNUSED(trigger), const Call *call)
+{
+    for (Py_ssize_t i = 0; i < call->count; i++) {
+        if (call->items[i] == Py_True) {
+            return true;
+        }
+    }
+    PyObject *name, *value;
+    for (Py_ssize_t cursor = 0; call_next_keyword(call, &cursor, &name, &value);) {
+        if (value == Py_True) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool given(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument);
+    return value != NULL && value != Py_None;
+}
+
+static bool is_buffer(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument);
+    return value != NULL && PyObject_CheckBuffer(value);
+}
+
+static bool outside(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument), *const *items;
+    if (value == NULL || value == Py_None) {
+        return false;
+    }
+    for (Py_ssize_t i = 0, count = spread(&value, &items); i < count; i++) {
+        if (!PyLong_CheckExact(items[i])) {
+            return true;
+        }
+        int overflow;
+        long long number = PyLong_AsLongLongAndOverflow(items[i], &overflow);
+        if (overflow || number < trigger->low || number > trigger->high) {
+            return true;
+        }
+    }
+    return false;
+}
+
+const TriggerKind argument_triggers[] = {
+    {"true_flag", true_flag, NULL},
+    {"given", given, NULL},
+    {"is_buffer", is_buffer, NULL},
+    {"outside", outside, NULL},
+    {NULL, NULL, NULL},
+};
