@@ -1,0 +1,21 @@
+"""Runtime guards for PyTorch. Importing this package does not import torch."""
+
+from safetensorops._activation import drain, install, is_installed, uninstall
+from safetensorops._findings import Finding, UnsafeOperationError, UnsafeOperationWarning
+from safetensorops._reporting import findings
+from safetensorops._scope import guard
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "UnsafeOperationError",
+    "UnsafeOperationWarning",
+    "__version__",
+    "drain",
+    "findings",
+    "guard",
+    "install",
+    "is_installed",
+    "uninstall",
+]

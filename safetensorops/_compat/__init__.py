@@ -1,0 +1,1 @@
+"""Every use of a private or release-dependent part of torch."""

@@ -1,0 +1,81 @@
+"""Findings, their bounded log, and the exceptions that carry them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One unsafe operation at one place in the user's code. It holds no tensor."""
+
+    rule: str
+    operation: str
+    message: str
+    remedy: str
+    file: str
+    line: int
+    cause: str | None = None
+    """Where the trouble began, as "file:line", if that is not the place of the operation."""
+    repaired: bool = False
+    count: int = 1
+
+    def __str__(self) -> str:
+        lines = [f"[{self.rule}] {self.operation}: {self.message}", f"  at: {self.file}:{self.line}"]
+        if self.cause:
+            lines.append(f"  cause: {self.cause}")
+        lines.append(f"  remedy: {self.remedy}")
+        return "\n".join(lines)
+
+
+class FindingLog:
+    """Findings, one per rule and place, in order of first appearance."""
+
+    PLACES_PER_RULE = 100  # per rule, so that a noisy rule cannot crowd out the others
+
+    def __init__(self) -> None:
+        self.entries: list[Finding] = []
+        self._positions: dict[str, dict[tuple[str, int], int]] = {}
+
+    def add(self, finding: Finding) -> Finding | None:
+        """Count `finding` and return its entry, or None if there is no room for a new one."""
+        positions = self._positions.setdefault(finding.rule, {})
+        position = positions.get((finding.file, finding.line))
+        if position is not None:
+            first = self.entries[position]
+            self.entries[position] = replace(first, count=first.count + 1)
+            return self.entries[position]
+        if len(positions) >= self.PLACES_PER_RULE:
+            return None
+        self.entries.append(finding)
+        positions[finding.file, finding.line] = len(self.entries) - 1
+        return finding
+
+
+class UnsafeOperationError(RuntimeError):
+    """A call was refused because it would crash or corrupt data.
+
+    `finding` is None only in a copy that was rebuilt from the text, as DataLoader does.
+    """
+
+    finding: Finding | None = None
+
+
+class UnsafeOperationWarning(RuntimeWarning):
+    """An unsafe call was found under the `warn` policy."""
+
+
+# Where torch can reject the same call with another type, the refusal is of that type too.
+# These are plain module-level classes because DataLoader pickles an error's class by name.
+
+
+class UnsafeValueError(UnsafeOperationError, ValueError):
+    pass
+
+
+class UnsafeTypeError(UnsafeOperationError, TypeError):
+    pass
+
+
+class UnsafeIndexError(UnsafeOperationError, IndexError):
+    pass

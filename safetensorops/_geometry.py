@@ -1,0 +1,65 @@
+"""How a tensor lies in its storage, in Python integers, which cannot wrap round."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from safetensorops._compat import storage_flags, storages
+from safetensorops._compat.tensors import unobserved, unversioned
+
+INT64_MAX = 2**63 - 1
+_SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
+
+
+class Geometry(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @classmethod
+    def contiguous(cls, sizes: Sequence[int], offset: int) -> Geometry:
+        strides, stride = [], 1
+        for size in reversed(sizes):
+            strides.append(stride)
+            stride *= max(size, 1)
+        return cls(tuple(sizes), tuple(reversed(strides)), offset)
+
+    @property
+    def end(self) -> int:
+        """One past the last element of the storage that is used; 0 for an empty tensor."""
+        if 0 in self.sizes:
+            return 0
+        return self.offset + 1 + sum(map(operator.mul, self.sizes, self.strides)) - sum(self.strides)
+
+    def impose(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        """Give `tensor` this geometry on `storage`, and leave its version and its graph alone."""
+        nbytes = storage.nbytes()
+        storage_flags.unmark(storages.address(storage))
+        with unobserved(), unversioned():
+            tensor.set_(storage, self.offset, self.sizes, self.strides)
+            if storage.nbytes() != nbytes:  # it had been freed on purpose, and set_ has regrown it
+                storage.resize_(nbytes)
+
+
+def bytes_needed(tensor: Tensor) -> int:
+    """The size that the storage must have for this tensor."""
+    return 0 if tensor.dtype in _SUB_BYTE_DTYPES else Geometry.of(tensor).end * tensor.element_size()
+
+
+def as_integers(values: Any) -> tuple[int, ...] | None:
+    """A list or tuple of sizes as plain integers; None if it is anything else, symbolic sizes included."""
+    if not isinstance(values, (tuple, list)) or any(isinstance(value, (torch.SymInt, Tensor)) for value in values):
+        return None
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        return None

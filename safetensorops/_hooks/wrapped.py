@@ -1,0 +1,149 @@
+"""Hooks through wrapt: for what torch writes in Python, and for everything without the native core."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import wrapt
+
+from safetensorops._compat import dynamo
+from safetensorops._hooks.core import call_as, current_operation
+from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, raw_attribute
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class _Running(threading.local):
+    call: tuple[object, ...] | None = None
+
+
+_running = _Running()
+
+
+class _Patch:
+    """One wrapper over one attribute. Without handlers it only delegates."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.handlers: Sequence[Handler] = ()
+        self.is_inherited = target.attribute not in vars(target.owner)
+        self.original = raw_attribute(target.owner, target.attribute)
+        if isinstance(self.original, types.GetSetDescriptorType):
+            self.wrapper: Any = property(self.original.__get__, self._assign, self.original.__delete__)
+        else:
+            self.wrapper = wrapt.FunctionWrapper(self.original, self._call)
+
+    def is_outermost(self) -> bool:
+        return vars(self.target.owner).get(self.target.attribute) is self.wrapper
+
+    def remove(self) -> None:
+        self.handlers = ()
+        if not self.is_outermost():  # another library has patched over us, and its patch stays
+            return
+        if self.is_inherited:
+            delattr(self.target.owner, self.target.attribute)
+        else:
+            setattr(self.target.owner, self.target.attribute, self.original)
+
+    def _assign(self, instance: Any, value: Any) -> None:
+        self._call(self.original.__set__, None, (instance, value), {})
+
+    def _call(self, bound: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        everything = args if instance is None else (instance, *args)
+        fired = [handler for handler in self.handlers if handler.trigger.may_fire(everything, kwargs)]
+        # A torch function mode or a subclass repeats the user's call from inside the original.
+        if not fired or current_operation() is not None or _running.call == (self, *map(id, everything)):
+            return bound(*args, **kwargs)
+        call = _Call(self.target.path, everything, kwargs)
+        call.begin(fired)
+        if call.error is None:
+            outer, _running.call = _running.call, (self, *map(id, call.args))
+            try:
+                call.result = (bound if instance is None else self.original)(*call.args, **call.kwargs)
+            except BaseException as error:
+                call.error = error
+            finally:
+                _running.call = outer
+        return call.end()
+
+
+class _Call:
+    """The protocol of `handlers`, as dispatch.c implements it for the native core."""
+
+    def __init__(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operation, self.args, self.kwargs = operation, args, kwargs
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._pending: list[tuple[Handler, Callable[..., Any]]] = []
+
+    def begin(self, handlers: list[Handler]) -> None:
+        for handler in handlers:
+            if handler.stage is not Stage.BEFORE:
+                self._pending.append((handler, handler.callback))
+            elif (answer := self._ask(handler.callback, self.args, self.kwargs)) is not None:
+                self.args, self.kwargs, finish = answer
+                if finish is not None:
+                    self._pending.append((handler, finish))
+            if self.error is not None:
+                return
+
+    def end(self) -> Any:
+        for handler, callback in reversed(self._pending):
+            if handler.stage is Stage.BEFORE:
+                self._ask(callback, self.result, self.error)
+            elif handler.stage is Stage.FAILED and self.error is not None:
+                self._ask(callback, self.args, self.kwargs, self.error)
+            elif handler.stage is Stage.AFTER and self.error is None and self._is_of_interest(handler):
+                self._ask(callback, self.args, self.kwargs, self.result)
+        if self.error is None:
+            return self.result
+        try:
+            raise self.error
+        finally:
+            self.error = None  # or the traceback would keep the arguments in a cycle
+
+    def _is_of_interest(self, handler: Handler) -> bool:
+        return handler.outcome is not Outcome.NOT_SELF or self.result is not self.args[0]
+
+    def _ask(self, callback: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            answer = call_as(self.operation, callback, *arguments)
+        except BaseException as error:
+            answer = error
+        if not isinstance(answer, BaseException):
+            return answer
+        answer.__context__ = self.error or answer.__context__
+        self.result, self.error = None, answer
+        return None
+
+
+dynamo.skip(_Patch._assign, and_callees=True)
+dynamo.skip(_Patch._call, and_callees=True)
+
+_patches: dict[str, _Patch] = {}
+_active: set[_Patch] = set()
+
+
+def can_patch(target: Target) -> bool:
+    return not (isinstance(target.owner, type) and target.owner.__flags__ & _IMMUTABLE_TYPE)
+
+
+def activate(hooks: Sequence[Hook]) -> None:
+    """Make exactly these hooks active."""
+    stale = set(_active)
+    for target, handlers in hooks:
+        patch = _patches.get(target.path)
+        if patch is None or (patch not in _active and not patch.is_outermost()):
+            # A wrapper is reused where it can be, so that compiled code finds the object that it knows.
+            if patch is None or raw_attribute(target.owner, target.attribute) is not patch.original:
+                patch = _patches[target.path] = _Patch(target)
+            setattr(target.owner, target.attribute, patch.wrapper)
+        patch.handlers = handlers
+        _active.add(patch)
+        stale.discard(patch)
+    for patch in stale:
+        patch.remove()
+        _active.discard(patch)

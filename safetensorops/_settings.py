@@ -1,0 +1,96 @@
+"""What the user asked for, in code or in the variable, and what that means for each rule."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+VARIABLE = "SAFETENSOROPS"
+
+Policy = Literal["raise", "warn", "log", "off"]
+POLICIES = ("raise", "warn", "log", "off")
+
+_ON = "on"  # switched on, under whatever policy applies otherwise
+_WORDS = {
+    **{policy: policy for policy in POLICIES},
+    **dict.fromkeys(("1", "true", "on", "yes"), _ON),
+    **dict.fromkeys(("0", "false", "no"), "off"),
+}
+
+
+class Options(NamedTuple):
+    """One layer of settings. None leaves the choice to the layer beneath."""
+
+    policy: str | None = None
+    strict: bool | None = None
+    rules: tuple[tuple[str, str], ...] = ()
+
+
+def from_arguments(policy: object, strict: object, rules: object) -> Options:
+    if policy is not None and policy not in POLICIES:
+        raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(POLICIES)}")
+    if strict is not None and not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    if rules is None:
+        rules = {}
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"rules must map rule names to policies, as in {{'pool-arguments': 'off'}}, not {rules!r}")
+    for name, choice in rules.items():
+        if choice not in POLICIES:
+            raise ValueError(f"unknown policy {choice!r} for rule {name!r}; choose from {', '.join(POLICIES)}")
+    return Options(policy, strict, tuple(rules.items()))
+
+
+def parse(text: str) -> Options:
+    """Read settings as the variable spells them: `warn,strict,pool-arguments=off`."""
+    policy: str | None = None
+    strict: bool | None = None
+    rules: dict[str, str] = {}
+    for item in filter(None, (item.strip() for item in text.lower().split(","))):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        word = _WORDS.get(value if equals else name)
+        if name == "strict" and (not equals or word in (_ON, "off")):
+            strict = word != "off"
+        elif word is None or name == "strict":
+            raise ValueError(
+                f"unknown setting {item!r} in {text!r}; separate any of these with commas: "
+                f"{', '.join(_WORDS)}, strict, RULE=POLICY"
+            )
+        elif equals:
+            rules[name] = word
+        elif word != _ON or policy is None:
+            policy = word
+    return Options(policy, strict, tuple(rules.items()))
+
+
+def check_rule_names(options: Options, known: Collection[str]) -> None:
+    for name, _ in options.rules:
+        if name not in known:
+            raise ValueError(f"unknown rule {name!r}; the rules are {', '.join(sorted(known))}")
+
+
+def overlay(lower: Options, upper: Options) -> Options:
+    """Apply `upper` over `lower`. A rule that is off stays off unless `upper` names it."""
+    rules = dict(lower.rules)
+    policy = upper.policy or lower.policy
+    if upper.policy == _ON:
+        policy = None if lower.policy == "off" else lower.policy
+    elif upper.policy == "off":
+        rules = {name: word for name, word in rules.items() if word == "off"}
+    elif upper.policy is not None:
+        rules = {name: word if word == "off" else _ON for name, word in rules.items()}
+    rules.update(upper.rules)
+    return Options(policy, lower.strict if upper.strict is None else upper.strict, tuple(rules.items()))
+
+
+def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mapping[str, bool]) -> dict[str, str]:
+    """The policy of each rule that is on. `tiers` says of every rule whether it is strict."""
+    options = overlay(installed, scoped)
+    if scoped.policy == "off":  # a local suppression of every rule, which the variable's policy leaves alone
+        options = options._replace(rules=(*((name, "off") for name in tiers), *options.rules))
+    options = overlay(options, variable)
+    general = options.policy or "raise"
+    words = {name: general for name, strict in tiers.items() if options.strict or not strict}
+    words.update(options.rules)
+    when_on = "raise" if general == "off" else general
+    return {name: when_on if word == _ON else word for name, word in words.items() if word != "off"}

@@ -1,0 +1,54 @@
+"""Notes on storages that last as long as the storage does, and that triggers can see."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch import UntypedStorage
+
+from safetensorops._compat import storages
+from safetensorops._hooks import AddressSet
+
+Note = TypeVar("Note")
+
+
+class Watchlist(Generic[Note]):
+    """Maps storages to notes without keeping them alive. A note must not refer to its storage."""
+
+    def __init__(self) -> None:
+        self.addresses = AddressSet()
+        self._entries: dict[int, tuple[Note, Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, storage: UntypedStorage) -> Note | None:
+        entry = self._entries.get(storages.address(storage))
+        return None if entry is None else entry[0]
+
+    def put(self, storage: UntypedStorage, note: Note) -> None:
+        address = storages.address(storage)
+        self._entries[address] = note, self._weak_reference(storage, lambda _: self._forget(address))
+        self.addresses.add(address)
+
+    def discard(self, storage: UntypedStorage) -> None:
+        self._forget(storages.address(storage))
+
+    def items(self) -> list[tuple[int, Note]]:
+        """The address of each storage, with its note."""
+        return [(address, entry[0]) for address, entry in self._entries.copy().items()]
+
+    def _forget(self, address: int) -> None:
+        self.addresses.discard(address)
+        self._entries.pop(address, None)
+
+    def _weak_reference(self, storage: UntypedStorage, on_death: Callable[[Any], None]) -> Any:
+        if storages.OBJECTS_LAST:
+            return weakref.ref(storage, on_death)
+        # Old releases give no notice of a storage's death, so the dead are cleared out here.
+        for address, (_, reference) in self._entries.copy().items():
+            if reference.expired():
+                self._forget(address)
+        return storages.WeakReference(storage)
