@@ -1,0 +1,192 @@
+"""resize_, resize_as_ and set_: a tensor must never end up larger than its storage."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from safetensorops._compat import storage_flags, storages
+from safetensorops._compat.tensors import storage_of
+from safetensorops._geometry import INT64_MAX, Geometry, as_integers, bytes_needed
+from safetensorops._hooks.triggers import ALWAYS, OUTGROWS_STORAGE, foreign
+from safetensorops._rule import Followup, Rule
+
+RESIZE = "torch.Tensor.resize_"
+RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")
+SET = "torch.Tensor.set_"
+
+FAILED_RESIZE = Rule(
+    "failed-resize",
+    summary="A resize that fails, or brings no memory, leaves the tensor larger than its storage.",
+    explanation="Torch writes the new shape first and finds the memory second. When that fails it raises and "
+    "keeps the shape, and when the shape is unchanged it does not look at the memory at all. The next use of "
+    "the tensor then runs off the end of its storage. The guard restores the old geometry after a failure, "
+    "and supplies the missing memory after a success.",
+    remedy="make a new tensor, or clone() this one first if its memory belongs to NumPy or to a buffer",
+)
+
+INVALID_SIZE = Rule(
+    "invalid-size",
+    summary="resize_ or set_ is given a negative size, or one that overflows.",
+    explanation="Unlike view, resize_ does not infer a size of -1. Torch stores such sizes before it checks "
+    "them, and accepts some of them for good.",
+    remedy="give every size explicitly; to infer one, use view() or reshape()",
+)
+
+SHARED_GROWTH = Rule(
+    "shared-growth",
+    summary="A tensor in shared memory is grown.",
+    explanation="After share_memory_(), or after being put on a multiprocessing queue, a storage still calls "
+    "itself resizable but has no allocator. Growing it crashes the process.",
+    remedy="give the tensor its final size before sharing it, or grow a clone()",
+)
+
+
+def _geometry_after_resize(tensor: Tensor, *sizes: Any, size: Any = None, **_: Any) -> Geometry | None:
+    if size is None:
+        size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+    asked = as_integers(size)
+    return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
+
+
+def _geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
+    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integers([storage_offset])
+    if sizes is None or strides is None or offset is None:
+        return None
+    start = offset[0] + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
+    return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)
+
+
+# invalid-size
+
+
+@INVALID_SIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
+def check_resize_sizes(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    if storage_of(tensor) is not None:
+        _check_geometry(_geometry_after_resize(tensor, *args, **kwargs), tensor.element_size())
+
+
+@INVALID_SIZE.before(SET, core=True)
+def check_set_sizes(
+    tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
+) -> None:
+    if size is not None and storage_of(tensor) is not None:
+        _check_geometry(_geometry_after_set(source, storage_offset, size, stride), tensor.element_size())
+
+
+def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
+    if asked is None or any(abs(value) > INT64_MAX for value in asked.sizes):
+        return  # torch's argument parser rejects these before anything has changed
+    if any(size < 0 for size in asked.sizes):
+        INVALID_SIZE.report(f"size {asked.sizes} is negative")
+    elif any(stride < 0 and size > 1 for size, stride in zip(asked.sizes, asked.strides, strict=True)):
+        INVALID_SIZE.report(f"stride {asked.strides} is negative", remedy="to reverse a tensor, use flip()")
+    elif max(asked.end * itemsize, math.prod(asked.sizes), *asked.strides) > INT64_MAX:
+        INVALID_SIZE.report(f"size {asked.sizes} with stride {asked.strides} overflows 64 bits")
+
+
+# shared-growth
+
+
+@SHARED_GROWTH.before(RESIZE, when=OUTGROWS_STORAGE & foreign(0), core=True)
+def check_shared_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    if (storage := storage_of(tensor)) is not None:
+        _check_growth(storage, _geometry_after_resize(tensor, *args, **kwargs), tensor)
+
+
+@SHARED_GROWTH.before(*RESIZE_AS, when=foreign(), core=True)
+def check_shared_resize_as(input: Tensor, the_template: Tensor, **_: Any) -> None:
+    if isinstance(the_template, Tensor) and not the_template.is_nested:
+        check_shared_resize(input, the_template.shape)
+
+
+@SHARED_GROWTH.before(SET, core=True)
+def check_shared_set(
+    tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
+) -> None:
+    storage = storage_of(source) if isinstance(source, Tensor) else storages.untyped(source)
+    if size is not None and storage is not None and storage_of(tensor) is not None:
+        _check_growth(storage, _geometry_after_set(source, storage_offset, size, stride), tensor)
+
+
+@SHARED_GROWTH.before("torch.UntypedStorage.resize_", when=foreign(0), core=True)
+def check_shared_storage(storage: UntypedStorage, nbytes: Any, /) -> None:
+    # Every size but 0 is reallocated, even a smaller one.
+    if (asked := as_integers([nbytes])) and asked[0] > 0 and storages.is_shared_host_memory(storage):
+        SHARED_GROWTH.report(f"shared memory of {storage.nbytes()} bytes cannot be reallocated to {asked[0]}")
+
+
+def _check_growth(storage: UntypedStorage, asked: Geometry | None, tensor: Tensor) -> None:
+    if asked is None:
+        return
+    needed = asked.end * tensor.element_size()
+    if needed > storage.nbytes() and storages.is_shared_host_memory(storage):
+        SHARED_GROWTH.report(
+            f"size {asked.sizes} needs {needed} bytes, but the shared memory has {storage.nbytes()} and cannot grow"
+        )
+
+
+# failed-resize
+
+
+@FAILED_RESIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
+@FAILED_RESIZE.before(*RESIZE_AS, when=ALWAYS, core=True)
+def protect_resize(input: Tensor, *args: Any, **kwargs: Any) -> Followup | None:
+    saved = _Saved.of(input)
+    return None if saved is None else Followup(after=saved.supply_memory, failed=saved.restore)
+
+
+@FAILED_RESIZE.before(SET, core=True)
+def protect_set(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
+    saved = _Saved.of(tensor)
+    return None if saved is None else Followup(after=saved.supply_memory_unless_freed, failed=saved.restore)
+
+
+class _Saved:
+    """A tensor as it was before a call."""
+
+    def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        self.tensor, self.storage, self.geometry = tensor, storage, Geometry.of(tensor)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Saved | None:
+        storage = storage_of(tensor)
+        return None if storage is None else cls(tensor, storage)
+
+    def restore(self, _: BaseException) -> None:
+        left = Geometry.of(self.tensor)
+        if left != self.geometry or storages.address(self.tensor.untyped_storage()) != storages.address(self.storage):
+            self.geometry.impose(self.tensor, self.storage)
+            FAILED_RESIZE.repaired(
+                f"the call failed but left size {left.sizes}; size {self.geometry.sizes} is restored"
+            )
+
+    def supply_memory(self, _: Tensor) -> None:
+        storage, needed = self.tensor.untyped_storage(), bytes_needed(self.tensor)
+        if needed <= storage.nbytes():
+            return
+        shortage = f"size {tuple(self.tensor.shape)} needs {needed} bytes, but the storage had {storage.nbytes()}"
+        if _grow(storage, needed):
+            FAILED_RESIZE.repaired(f"{shortage}; it has been grown", remedy="resize the storage itself first")
+            return
+        if FAILED_RESIZE.refuses():
+            self.geometry.impose(self.tensor, self.storage)
+        FAILED_RESIZE.report(f"{shortage} and cannot grow")
+
+    def supply_memory_unless_freed(self, result: Tensor) -> None:
+        # Sharded training points tensors at a freed storage that it will refill.
+        if self.tensor.untyped_storage().nbytes() > 0:
+            self.supply_memory(result)
+
+
+def _grow(storage: UntypedStorage, nbytes: int) -> bool:
+    if storages.is_shared_host_memory(storage):
+        return False
+    storage_flags.unmark(storages.address(storage))
+    try:
+        storage.resize_(nbytes)
+    except RuntimeError:
+        return False
+    return True

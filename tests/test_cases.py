@@ -1,0 +1,54 @@
+"""Every hazard goes wrong without its rule and is stopped by it; every look-alike is left alone."""
+
+import pytest
+import torch
+
+from safetensorops import _engine, _hooks
+from tests.cases import all_cases
+from tests.isolation import isolated
+
+CASES = all_cases()
+HAZARDS = [case for case in CASES if case.kind != "lookalike"]
+LOOKALIKES = [case for case in CASES if case.kind == "lookalike"]
+
+
+def skip_unless_runnable(case):
+    if not case.needs:
+        pytest.skip("this torch lacks a feature that the program uses")
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other faults")
+@pytest.mark.parametrize("case", HAZARDS, ids=str)
+def test_hazard_goes_wrong_unguarded(case):
+    skip_unless_runnable(case)
+    ending = isolated(case.function, seconds=2 if case.hangs else 120)
+    assert ending.outcome in ({"ok", "crash", "wrong"} if case.latent else {"crash", "wrong", "hang"}), ending.detail
+
+
+@pytest.mark.parametrize("case", HAZARDS, ids=str)
+def test_hazard_is_stopped(case):
+    skip_unless_runnable(case)
+    (rule,) = case.rules
+    if reason := _engine.why_inactive(rule):
+        pytest.skip(reason)
+    if not _hooks.backend().is_native and not all(guard.core for guard in _engine.RULES[rule].guards):
+        pytest.skip("part of the rule needs the native core")
+    ending = isolated(case.function, {"strict": _engine.RULES[rule].strict})
+    assert not ending.bugs
+    if case.kind == "refused":
+        assert (ending.outcome, ending.refused_by) == ("raised", rule), ending.detail
+        assert ending.findings[-1].file == case.function.__code__.co_filename
+    else:
+        assert ending.outcome == "ok", ending.detail
+
+
+@pytest.mark.parametrize("tier", ["default", "strict"])
+@pytest.mark.parametrize("case", LOOKALIKES, ids=str)
+def test_lookalike_is_left_alone(case, tier):
+    skip_unless_runnable(case)
+    ending = isolated(case.function, {"strict": tier == "strict"})
+    assert not ending.bugs
+    if tier == "strict" and case.strict_refuses:
+        assert ending.outcome in {"ok", "raised"}, ending.detail
+    else:
+        assert (ending.outcome, ending.findings) == ("ok", ()), ending.detail

@@ -1,0 +1,67 @@
+"""One name links a rule, its page and its cases. The examples on the pages are run."""
+
+import re
+from functools import partial
+
+import pytest
+
+from safetensorops import _engine, _hooks
+from tests.cases import all_cases
+from tests.isolation import ROOT, isolated
+
+PAGES = ROOT / "docs" / "rules"
+by_rule = pytest.mark.parametrize("name", _engine.RULES)
+
+
+def example(name, heading):
+    """The code under a heading. A fence that reads `python device` needs an accelerator and runs elsewhere."""
+    match = re.search(rf"^## {heading}\n.*?^```python( device)?\n(.*?)^```", page(name), re.M | re.S)
+    assert match, f"no example under '{heading}'"
+    return match[2], bool(match[1])
+
+
+def page(name):
+    return (PAGES / f"{name}.md").read_text(encoding="utf-8")
+
+
+def run_example(source):
+    exec(compile(source, "example.py", "exec"), {"__name__": "example"})
+
+
+def run_in_own_tier(name, heading):
+    source, needs_device = example(name, heading)
+    if reason := _engine.why_inactive(name):
+        pytest.skip(reason)
+    if needs_device or not _hooks.backend().is_native:
+        pytest.skip("it runs on the simulated device" if needs_device else "it needs the native core")
+    return isolated(partial(run_example, source), {"strict": _engine.RULES[name].strict or heading == "Right"})
+
+
+def test_every_page_has_a_rule():
+    assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(_engine.RULES)
+
+
+@by_rule
+def test_page_gives_the_tier(name):
+    assert f"| {'strict' if _engine.RULES[name].strict else 'default'} |" in page(name)
+
+
+@by_rule
+def test_rule_has_a_hazard_and_a_lookalike(name):
+    if example(name, "Wrong")[1] or _engine.RULES[name].unneeded():
+        pytest.skip("it has tests of its own, on the simulated device or with its gate forced on")
+    kinds = {case.kind for case in all_cases() if name in case.rules}
+    assert "lookalike" in kinds and kinds & {"refused", "repaired"}
+
+
+@by_rule
+def test_wrong_example_is_found(name):
+    ending = run_in_own_tier(name, "Wrong")
+    assert ending.outcome in {"ok", "raised"}, ending.detail
+    assert [(finding.rule, finding.file) for finding in ending.findings] == [(name, "example.py")], ending.detail
+
+
+@by_rule
+def test_right_example_is_left_alone(name):
+    ending = run_in_own_tier(name, "Right")
+    assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
