@@ -44,6 +44,12 @@ def is_functional(tensor: Tensor) -> bool:
     return _is_functional(tensor)
 
 
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, torch.memory_format | None]:
+    """What the arguments of `Tensor.to` ask for."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
 @contextmanager
 def _switched(make_switch: Callable[[], Any]) -> Iterator[None]:
     switch = make_switch()

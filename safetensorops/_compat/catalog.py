@@ -1,0 +1,92 @@
+"""Dotted paths of torch's native callables, grouped by what they do to a tensor's data."""
+
+from __future__ import annotations
+
+import types
+
+import torch
+
+_MODULES = ("_nn", "_linalg", "_fft", "_special", "_sparse")
+_OPERATORS = {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+# These look at metadata only, or make views, or may do either: none is sure to touch the data.
+_BLIND = frozenset(
+    """
+    adjoint alias align_as align_tensors align_to as_strided as_strided_ atleast_1d atleast_2d atleast_3d
+    broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices conj conj_physical
+    conj_physical_ crow_indices cudnn_is_acceptable dense_dim dequantize detach detach_ diagonal dim dsplit
+    element_size expand expand_as flatten_dense_tensors get_device hsplit imag indices linalg_diagonal meshgrid
+    moveaxis movedim narrow numel permute positive q_per_channel_axis q_per_channel_scales q_per_channel_zero_points
+    q_scale q_zero_point qscheme real record_stream refine_names rename rename_ requires_grad_ resize_ resize_as_
+    resolve_conj resolve_neg result_type retain_grad row_indices select set_ size slice_inverse sparse_bsc_tensor
+    sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor sparse_dim
+    split split_with_sizes squeeze squeeze_ storage_offset stride sum_to_size swapaxes swapaxes_ swapdims swapdims_
+    t t_ tensor_split to_dense transpose transpose_ unbind unflatten unflatten_dense_tensors unfold unsafe_chunk
+    unsafe_split unsafe_split_with_sizes unsqueeze unsqueeze_ values view view_as view_as_complex view_as_real vsplit
+    """.split()
+)
+_PRIVATE_KERNELS = tuple(
+    """
+    _amp_ _chunk_cat _ctc_loss _foreach_ _fused_ada _fused_sgd _int_mm _local_scalar_dense _log_softmax
+    _native_multi_head _pack_padded _pad_packed _scaled_ _softmax _transformer_ _unique _weight_norm
+    """.split()
+)
+# Bound by hand, under names that are not those of operators.
+_BINDINGS = frozenset(
+    """
+    apply_ bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long map2_ map_ mtia new_tensor
+    short tensor tolist type xpu
+    """.split()
+)
+_UPDATING_OPERATORS = frozenset(
+    f"__{name}__" for name in "iadd isub imul idiv ifloordiv imod iand ior ixor ilshift irshift setitem".split()
+)
+
+
+def _touches_data(name: str) -> bool:
+    if name in _BINDINGS or name == "is_nonzero":
+        return True
+    if name.startswith("__"):
+        return True  # the arithmetic, comparison and conversion operators
+    if name in _BLIND or name.startswith(("is_", "new_", "sym_")) or name.endswith("_like"):
+        return False
+    return name in _OPERATORS and (not name.startswith("_") or name.startswith(_PRIVATE_KERNELS))
+
+
+def is_in_place(name: str) -> bool:
+    return name in _UPDATING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _functions() -> list[str]:
+    native = torch._C._VariableFunctions
+    paths = [
+        f"torch.{name}" if vars(torch).get(name) is getattr(native, name) else f"torch._C._VariableFunctions.{name}"
+        for name in dir(native)
+        if not name.startswith("__")
+    ]
+    for module in _MODULES:
+        members = vars(getattr(torch._C, module))
+        paths += [f"torch._C.{module}.{name}" for name in members if type(members[name]) is types.BuiltinFunctionType]
+    return paths
+
+
+def _methods() -> list[str]:
+    members = vars(next(base for base in torch.Tensor.__mro__ if base.__module__ == "torch._C"))
+    names = [name for name in members if type(members[name]) is types.MethodDescriptorType]
+    return [f"torch.Tensor.{name}" for name in (*names, "__getitem__", "__setitem__")]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+FUNCTIONS = tuple(_functions())
+"""Every native function. Only these can take `out=`."""
+
+OPERATIONS = tuple(path for path in (*FUNCTIONS, *_methods()) if _touches_data(name_of(path)))
+"""Every function, method and operator that may read or write the data of its operands."""
+
+IN_PLACE = tuple(path for path in OPERATIONS if is_in_place(name_of(path)))
+"""Those that write to their first operand."""
+
+DLPACK_EXPORTS = ("torch._C._to_dlpack", "torch._C._to_dlpack_versioned")
