@@ -1,0 +1,46 @@
+"""Switching the guards on because the variable says so."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from safetensorops import _activation, _settings
+from safetensorops._reporting import logger
+from safetensorops._settings import VARIABLE, Options
+
+
+def start() -> None:
+    """Called when torch has been imported. Only a mistake in the variable stops the program."""
+    text = os.environ.get(VARIABLE, "")
+    try:
+        options = _read_or_exit(text)
+        is_killed = options.policy == "off" and not options.rules
+        if options != Options() and not is_killed and not _activation.is_installed():
+            _activation.install()
+    except Exception:
+        logger.exception("safetensorops could not start, and the program runs unguarded; please report this")
+
+
+def read(text: str) -> Options:
+    """Parse and check settings. This imports torch if they name a rule."""
+    options = _settings.parse(text)
+    _activation.checked_options(None, None, {name: "off" for name, _ in options.rules})
+    return options
+
+
+def spell(options: Options) -> str:
+    """The value of the variable that switches the guards on with these options."""
+    words = [options.policy or "on"]
+    if options.strict is not None:
+        words.append("strict" if options.strict else "strict=off")
+    return ",".join([*words, *(f"{name}={word}" for name, word in options.rules)])
+
+
+def _read_or_exit(text: str) -> Options:
+    try:
+        return read(text)
+    except ValueError as error:
+        # Not an ordinary exception, which a `try` around the import would take for "torch is not installed".
+        print(f"{VARIABLE}: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
