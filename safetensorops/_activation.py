@@ -10,24 +10,29 @@ from functools import cache, lru_cache
 from types import ModuleType
 
 from safetensorops import _context, _settings
+from safetensorops._compat import dynamo
 from safetensorops._context import Scope
 from safetensorops._settings import VARIABLE, Options, Policy
+
+_INHERITED = Options()
 
 _lock = threading.RLock()
 _installed: Options | None = None
 _installed_policies: Mapping[str, str] = {}
 _wanted: frozenset[str] = frozenset()
+_is_switching = _is_stale = False
 
 
 def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()  # its holder may not have survived the fork
+    global _lock, _is_switching
+    _lock, _is_switching = threading.RLock(), False  # the lock's holder may not have survived the fork
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
+@dynamo.skipped
 def install(policy: Policy = "raise", *, strict: bool = False, rules: Mapping[str, Policy] | None = None) -> None:
     """Switch the guards on for the whole process. A second call replaces the options of the first.
 
@@ -41,6 +46,7 @@ def install(policy: Policy = "raise", *, strict: bool = False, rules: Mapping[st
     _set_installed(checked_options(policy, strict, rules))
 
 
+@dynamo.skipped
 def uninstall() -> None:
     """Undo `install()`. Open `guard` scopes stay guarded."""
     if _installed is not None:
@@ -58,6 +64,7 @@ def drain() -> None:
         _refresh()
 
 
+@dynamo.skipped_with_callees
 def checked_options(policy: object, strict: object, rules: object) -> Options:
     options = _settings.from_arguments(policy, strict, rules)
     if options.rules:
@@ -69,14 +76,27 @@ def open_scope(scope: Scope) -> None:
     _engine()
     with _lock:
         scope.policies = _policies(_installed, scope.options)
-        _apply(_installed_policies, (*_context.open_scopes, scope))
-        scope.is_open = True
+        try:
+            scope.is_open = True
+            _context.open_scopes.append(scope)
+            if _needs_more_than_installed(scope):
+                _refresh()
+        except BaseException:
+            close_scope(scope)
+            raise
 
 
 def close_scope(scope: Scope) -> None:
     with _lock:
         scope.is_open = False
-        _apply(_installed_policies, tuple(other for other in _context.open_scopes if other is not scope))
+        if scope in _context.open_scopes:
+            _context.open_scopes.remove(scope)
+        if _needs_more_than_installed(scope):
+            _refresh()
+
+
+def _needs_more_than_installed(scope: Scope) -> bool:
+    return scope.policies is not _installed_policies and not scope.policies.keys() <= _installed_policies.keys()
 
 
 @cache
@@ -90,45 +110,62 @@ def _engine() -> ModuleType:
     return engine
 
 
+@dynamo.skipped_with_callees
 def _set_installed(options: Options | None) -> None:
-    global _installed, _installed_policies
     _engine()
     with _lock:
-        policies = {} if options is None else _policies(options, Options())
-        previous = [(scope, scope.policies) for scope in _context.open_scopes]
+        policies = {} if options is None else _policies(options, _INHERITED)
+        scoped = {scope: _policies(options, scope.options) for scope in _context.open_scopes.copy()}
+        previous = _installed, _installed_policies, {scope: scope.policies for scope in scoped}
         try:
-            for scope in _context.open_scopes:
-                scope.policies = _policies(options, scope.options)
-            _apply(policies, _context.open_scopes)
+            _adopt(options, policies, scoped)
         except BaseException:
-            for scope, scope_policies in previous:
-                scope.policies = scope_policies
+            _adopt(*previous)
             raise
-        _installed, _installed_policies = options, policies
+
+
+def _adopt(options: Options | None, policies: Mapping[str, str], scoped: Mapping[Scope, Mapping[str, str]]) -> None:
+    global _installed, _installed_policies
+    _installed, _installed_policies = options, policies
+    for scope, scope_policies in scoped.items():
+        scope.policies = scope_policies
+    _refresh()
 
 
 def _refresh() -> None:
+    """Bring the hooks into line with `install()` and the open scopes."""
+    global _is_switching, _is_stale
     with _lock:
-        _apply(_installed_policies, _context.open_scopes)
+        _is_stale = True
+        if _is_switching:  # a signal handler or a finalizer has cut in: the interrupted call will go round again
+            return
+        try:
+            _is_switching = True
+            while _is_stale:
+                _is_stale = False
+                _switch(_context.open_scopes.copy())
+        finally:
+            _is_switching = False
 
 
-def _apply(installed: Mapping[str, str], scopes: tuple[Scope, ...]) -> None:
+def _switch(scopes: list[Scope]) -> None:
     global _wanted
-    wanted = frozenset(installed).union(*[scope.policies for scope in scopes])
+    wanted = frozenset(_installed_policies).union(*[scope.policies for scope in scopes])
     _engine().switch(wanted)
-    _wanted, _context.open_scopes = wanted, scopes
+    _wanted = wanted
     # Without install(), threads that have no scope follow the oldest outermost one.
-    outermost = (scope.policies for scope in scopes if scope.parent is None and scope.policies)
-    _context.process_policies = installed or next(outermost, {})
+    outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
+    _context.process_policies = _installed_policies or next(outermost, {})
 
 
 def _policies(installed: Options | None, scoped: Options) -> Mapping[str, str]:
-    return _resolve(installed or Options(), scoped, os.environ.get(VARIABLE, ""))
+    return _resolve(installed or _INHERITED, scoped, os.environ.get(VARIABLE, ""))
 
 
 @lru_cache(maxsize=256)
 def _resolve(installed: Options, scoped: Options, text: str) -> Mapping[str, str]:
     tiers = _engine().TIERS
+    _settings.check_rule_names(scoped, tiers)  # those of a scope that was made while being traced
     try:
         variable = _settings.parse(text)
         _settings.check_rule_names(variable, tiers)

@@ -21,12 +21,19 @@ class Scope:
         self.log = FindingLog()
         self.is_open = False
 
+    def is_nested(self) -> bool:
+        """Whether it lies inside an open scope that has rules on."""
+        outer = self.parent
+        while outer is not None and not (outer.is_open and outer.policies):
+            outer = outer.parent
+        return outer is not None
+
 
 current: ContextVar[Scope | None] = ContextVar("safetensorops.scope", default=None)
 
-# Both are replaced, never changed in place, so they can be read without a lock.
-open_scopes: tuple[Scope, ...] = ()
+open_scopes: list[Scope] = []
 process_policies: Mapping[str, str] = {}
+"""For threads that have no scope. It is replaced, never changed in place, so it can be read without a lock."""
 
 
 def innermost() -> Scope | None:
@@ -49,4 +56,4 @@ def listening_scopes() -> list[Scope]:
         if scope.is_open:
             chain.append(scope)
         scope = scope.parent
-    return chain or list(open_scopes)
+    return chain or open_scopes.copy()

@@ -19,3 +19,21 @@ def clean_slate():
     _containment.bugs.clear()
     assert not bugs
     assert not safetensorops.is_installed(), "a guard scope was left open"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run only the slow tests, which are otherwise left out")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out unless --slow is given")
+
+
+def pytest_collection_modifyitems(config, items):
+    wants_slow = config.getoption("--slow")
+    config.hook.pytest_deselected(items=[item for item in items if is_slow(item) != wants_slow])
+    items[:] = [item for item in items if is_slow(item) == wants_slow]
+
+
+def is_slow(item):
+    return item.get_closest_marker("slow") is not None

@@ -1,28 +1,86 @@
-"""Keeping torch.compile out of our own code, without importing it."""
+"""Keeping torch.compile out of our own code. This imports neither the compiler nor, before the user does, torch."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-import torch
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_eval_frame: Any = torch._C._dynamo.eval_frame
-_skipped: set[CodeType] = set()
+_eval_frame: Any = None
+_is_compiling: Callable[[], bool]
+_skipped: dict[CodeType, bool] = {}  # whether the callees are skipped too
 
-is_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
+
+def is_tracing() -> bool:
+    """True only in the eyes of torch.compile, while it traces the caller."""
+    return _attach() and _is_compiling()
 
 
-def skip(function: Callable[..., Any], *, and_callees: bool) -> None:
-    """Have the compiler run this function as it is when it meets it between graphs."""
-    code = function.__code__
-    if code in _skipped:
-        return
-    _skipped.add(code)
+def skip(function: Function, *, and_callees: bool) -> Function:
+    """Have the compiler run this function as it is when it meets it between graphs.
+
+    Use the result: old releases can skip the callees only through a wrapper.
+    """
+    code, is_attached = function.__code__, _attach()
+    if code not in _skipped:
+        _skipped[code] = and_callees
+        if is_attached:
+            _mark(code, and_callees)
+    if and_callees and not hasattr(_eval_frame, "set_code_exec_strategy"):
+        return cast(Function, _with_compiler_paused(function))
+    return function
+
+
+def _with_compiler_paused(function: Callable[..., Any]) -> Callable[..., Any]:
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        if _eval_frame is None:
+            return function(*args, **kwargs)
+        compiler = _eval_frame.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _eval_frame.set_eval_frame(compiler)
+
+    return skip(paused, and_callees=False)
+
+
+def _attach() -> bool:
+    """Whether torch is imported. The first time that it is, catch up on what was to be skipped."""
+    global _eval_frame, _is_compiling
+    if _eval_frame is None and "torch" in sys.modules:
+        import torch
+
+        _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", torch._utils.is_compiling)
+        _eval_frame = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+        for code, and_callees in _skipped.copy().items():
+            _mark(code, and_callees)
+    return _eval_frame is not None
+
+
+# As torch.compiler.assume_constant_result does: the compiler calls it instead of tracing it.
+_attach._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _mark(code: CodeType, and_callees: bool) -> None:
     if hasattr(_eval_frame, "set_code_exec_strategy"):
         action = _eval_frame._FrameAction
         strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if and_callees else action.DEFAULT)
         _eval_frame.set_code_exec_strategy(code, strategy)
     elif hasattr(_eval_frame, "skip_code"):
         _eval_frame.skip_code(code)
+
+
+def skipped(function: Function) -> Function:
+    """`skip` as a decorator, for a function that calls the user's code."""
+    return skip(function, and_callees=False)
+
+
+def skipped_with_callees(function: Function) -> Function:
+    return skip(function, and_callees=True)
+
+
+skipped(is_tracing)
+skipped(_attach)
