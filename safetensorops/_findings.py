@@ -79,3 +79,7 @@ class UnsafeTypeError(UnsafeOperationError, TypeError):
 
 class UnsafeIndexError(UnsafeOperationError, IndexError):
     pass
+
+
+class UnsafeZeroDivisionError(UnsafeOperationError, ZeroDivisionError):
+    pass
