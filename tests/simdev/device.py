@@ -1,0 +1,72 @@
+"""Importing this registers the device `sim`. The rest of the module controls it."""
+
+import ctypes
+import types
+from contextlib import contextmanager
+
+import torch
+
+from tests.simdev import build
+
+
+class State(ctypes.Structure):
+    """Switches and counters; native/streams.h explains them."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in "pins_results pageable_blocks dangling events records queries waits illegal_calls device_bytes".split()
+    )
+
+
+def _device_module():
+    module = types.ModuleType("torch.sim")
+    module.is_available = module.is_initialized = lambda: True
+    module._is_in_bad_fork = lambda: False
+    module.manual_seed_all = lambda seed: None
+    module.device_count = lambda: 2
+    module.current_device = torch.accelerator.current_device_index
+    module.device = lambda device: torch.accelerator.device_index(getattr(device, "index", device))
+    return module
+
+
+_library = ctypes.PyDLL(str(build()))
+_library.sim_start.restype = ctypes.POINTER(State)
+torch.utils.rename_privateuse1_backend("sim")
+state = _library.sim_start().contents
+torch._register_device_module("sim", _device_module())
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
+def run():
+    """Let every stream catch up, without the host knowing of it."""
+    _library.sim_run()
+
+
+def step(count, stream=None):
+    """Let one stream, by default the current one, run so many of its tasks."""
+    stream = stream or torch.accelerator.current_stream()
+    _library.sim_step(stream.device_index, stream.stream_id, count)
+
+
+def pending():
+    return _library.sim_pending()
+
+
+def register(tensor):
+    """Pin a tensor's memory where it lies, as cudaHostRegister does."""
+    _library.sim_register(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes))
+    return tensor
+
+
+def unregister(address):
+    _library.sim_unregister(ctypes.c_void_p(address))
+
+
+@contextmanager
+def capture_from_cpp():
+    """Capture the current stream without torch's Python API, as an extension might."""
+    _library.sim_set_capturing(True)
+    try:
+        yield
+    finally:
+        _library.sim_set_capturing(False)

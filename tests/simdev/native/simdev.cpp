@@ -1,0 +1,72 @@
+// Registers the simulated accelerator with torch, and gives device.py its controls through ctypes.
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/view_native.h>
+#include <torch/library.h>
+
+#include "operators.h"
+
+static void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) { at::native::cpu_fallback(op, stack); }
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", sim::empty);
+  m.impl("empty_strided", sim::empty_strided);
+  m.impl("_copy_from", sim::copy_from);
+  m.impl("_copy_from_and_resize", sim::copy_from_and_resize);
+  m.impl("resize_", sim::resize);
+  m.impl("record_stream", sim::record_stream);
+  m.impl("set_.source_Storage_storage_offset", sim::set_storage);
+  m.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, c10::Storage)>(at::native::set_));
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", at::native::view);
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()); }
+
+extern "C" {
+
+// Call this once the backend has its name, under which torch looks for the graph class.
+sim::State* sim_start() {
+  static c10::impl::DeviceGuardImplRegistrar runtime(sim::kType, new sim::Runtime);
+  c10::SetAllocator(sim::kType, &sim::device_allocator());
+  at::setHostAllocator(sim::kType, &sim::pinned_allocator());
+  at::RegisterPrivateUse1HooksInterface(new sim::Hooks);
+  at::GraphImplRegistry()->Register(c10::DeviceTypeName(sim::kType),
+                                    [](at::GraphImplArgs args) { return std::make_unique<sim::Graph>(args); });
+  return &sim::state;
+}
+
+void sim_run() {
+  sim::Lock lock;
+  for (auto& [_, queue] : sim::queues()) sim::Mark(queue).reach();
+}
+
+void sim_step(int device, int stream, int count) {
+  sim::Lock lock;
+  sim::Queue& queue = sim::queues()[{device, stream}];
+  queue.run_until(queue.done + count);
+}
+
+int sim_pending() {
+  sim::Lock lock;
+  int count = 0;
+  for (auto& [_, queue] : sim::queues()) count += queue.work.size();
+  return count;
+}
+
+void sim_set_capturing(bool capturing) { sim::set_capturing(capturing); }
+
+void sim_register(const char* start, size_t size) {
+  sim::Lock lock;
+  sim::host_memory().registered[start] = size;
+}
+
+void sim_unregister(const char* start) {
+  sim::Lock lock;
+  sim::host_memory().registered.erase(start);
+}
+
+}  // extern "C"
