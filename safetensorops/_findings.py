@@ -28,28 +28,38 @@ class Finding:
         return "\n".join(lines)
 
 
+Key = tuple[str, str, int, bool]
+
+
+def key_of(finding: Finding) -> Key:
+    """Findings with the same key count as one. A repair must not hide a refusal on the same line."""
+    return finding.rule, finding.file, finding.line, finding.repaired
+
+
 class FindingLog:
     """Findings, one per rule and place, in order of first appearance."""
 
     PLACES_PER_RULE = 100  # per rule, so that a noisy rule cannot crowd out the others
+    OTHER_PLACES = "<other places>"
 
     def __init__(self) -> None:
         self.entries: list[Finding] = []
-        self._positions: dict[str, dict[tuple[str, int], int]] = {}
+        self._positions: dict[str, dict[Key, int]] = {}
 
-    def add(self, finding: Finding) -> Finding | None:
-        """Count `finding` and return its entry, or None if there is no room for a new one."""
+    def add(self, finding: Finding) -> Finding:
+        """Count `finding` and return its entry. Places for which there is no room share one."""
         positions = self._positions.setdefault(finding.rule, {})
-        position = positions.get((finding.file, finding.line))
-        if position is not None:
-            first = self.entries[position]
-            self.entries[position] = replace(first, count=first.count + 1)
-            return self.entries[position]
-        if len(positions) >= self.PLACES_PER_RULE:
-            return None
-        self.entries.append(finding)
-        positions[finding.file, finding.line] = len(self.entries) - 1
-        return finding
+        if key_of(finding) not in positions and len(positions) >= self.PLACES_PER_RULE:
+            message = f"{finding.message} (the first of these, at {finding.file}:{finding.line})"
+            finding = replace(finding, message=message, file=self.OTHER_PLACES, line=0)
+        position = positions.get(key_of(finding))
+        if position is None:
+            self.entries.append(finding)
+            positions[key_of(finding)] = len(self.entries) - 1
+            return finding
+        first = self.entries[position]
+        self.entries[position] = replace(first, count=first.count + 1)
+        return self.entries[position]
 
 
 class UnsafeOperationError(RuntimeError):

@@ -7,7 +7,7 @@ import sys
 from functools import lru_cache
 from types import FrameType
 
-_NOT_THE_USER = {"safetensorops", "torch", "wrapt", "numpy"}
+_NOT_THE_USER = {"safetensorops", "torch", "functorch", "numpy", "typing_extensions", "wrapt"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 

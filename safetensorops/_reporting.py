@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from safetensorops import _context
+from safetensorops import _context, _reports
 from safetensorops._findings import Finding, FindingLog, UnsafeOperationError, UnsafeOperationWarning
 from safetensorops._places import user_frame
+from safetensorops._reports.writer import Writer
 
 logger = logging.getLogger("safetensorops")
 
 _lock = threading.RLock()  # re-entrant for signal handlers
 _log = FindingLog()
 _logged = FindingLog()
+_writer: Writer | None = None
+_writer_setting = ""
+
+refusal_listeners: list[Callable[[Finding], None]] = []
+"""Told of each refusal, in whichever thread, before the program can swallow it."""
 
 
 def findings() -> list[Finding]:
@@ -24,10 +32,21 @@ def findings() -> list[Finding]:
     return list(_log.entries)
 
 
+def begin() -> None:
+    """Open the report file: a clean run then leaves proof that it was guarded, and a bad folder shows at once."""
+    with _lock:
+        writer = _current_writer()
+        if writer is not None and not _is_worker():
+            writer.open()
+
+
 def forget() -> None:
-    """Start afresh, as a forked child must: its parent's findings and lock are not its own."""
-    global _lock, _log, _logged
+    """Start afresh, as a forked child must: its parent's findings, file and lock are not its own."""
+    global _lock, _log, _logged, _writer
     _lock, _log, _logged = threading.RLock(), FindingLog(), FindingLog()
+    if _writer is not None:
+        _writer.close()
+        _writer = Writer(_writer.folder)
 
 
 if hasattr(os, "register_at_fork"):
@@ -51,14 +70,45 @@ def report(
     finding = Finding(rule, operation, message, remedy, file, line, cause, repaired=error is None)
     with _lock:
         entry = _log.add(finding)
+        if (writer := _current_writer()) is not None:
+            writer.add(entry)
         for scope in _context.listening_scopes():
             scope.log.add(finding)
     if policy == "raise" and error is not None:
+        for listener in refusal_listeners:
+            listener(finding)
         raise _refusal(error, finding)
     if policy == "warn":
-        _warn(entry or finding, namespace)
+        _warn(entry, namespace)
     else:
         _log_once(finding)
+
+
+def _current_writer() -> Writer | None:
+    global _writer, _writer_setting
+    setting = os.environ.get(_reports.VARIABLE, "").strip()
+    if setting != _writer_setting:
+        if _writer is not None:
+            _writer.close()
+        if setting and not os.path.isabs(
+            setting
+        ):  # made absolute for children too, which may start in another directory
+            setting = os.environ[_reports.VARIABLE] = _absolute(setting)
+        _writer, _writer_setting = Writer(setting) if setting else None, setting
+    return _writer
+
+
+def _absolute(folder: str) -> str:
+    try:
+        return os.path.abspath(os.path.expanduser(folder))
+    except OSError:  # the working directory has been deleted
+        return folder
+
+
+def _is_worker() -> bool:
+    """Workers come and go by the thousand, so they write a file only if they find something."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return "--multiprocessing-fork" in sys.orig_argv or bool(multiprocessing and multiprocessing.parent_process())
 
 
 def _place(cause: str | None) -> tuple[str, int, dict[str, Any]]:
@@ -89,6 +139,6 @@ def _warn(first: Finding, namespace: dict[str, Any]) -> None:
 
 def _log_once(finding: Finding) -> None:
     with _lock:
-        is_first = _logged.add(finding) is finding
-    if is_first:
-        logger.warning("%s%s", "repaired " if finding.repaired else "", finding)
+        entry = _logged.add(finding)
+    if entry.count == 1:
+        logger.warning("%s%s", "repaired " if entry.repaired else "", entry)

@@ -1,0 +1,147 @@
+"""Test that the guards work here. Exits with 1 if they do not."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from safetensorops import __version__, _reports, _settings, _startup
+from safetensorops._cli import processes
+from safetensorops._reports.table import aligned, counted
+from safetensorops._settings import VARIABLE, Options
+
+_DEVICE_MODULES = ("cuda", "xpu", "mtia", "backends.mps")
+
+
+class Row(NamedTuple):
+    subject: str
+    state: str
+    is_failure: bool = False
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    """The command takes no arguments."""
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    # The trials must neither obey these nor end up in the job's report.
+    settings, folder = os.environ.pop(VARIABLE, ""), os.environ.pop(_reports.VARIABLE, "").strip()
+    try:
+        import torch  # noqa: F401
+
+        from safetensorops import _engine  # noqa: F401
+    except Exception as error:
+        print(f"The guards do not work: {error!r}")
+        return 1
+    variable_row, policies = _read_variable(settings)
+    sections = {
+        "System": [*_system(), _backend(), _startup_hook(settings), variable_row, _report_folder(folder)],
+        "Rules": list(_rules(policies)),
+        "Faults": list(_faults()),
+    }
+    for title, rows in sections.items():
+        lines = aligned([(row.subject, f"FAILED: {row.state}" if row.is_failure else row.state) for row in rows])
+        print(title, *(f"  {line}" for line in lines), "", sep="\n")
+    failures = [row.subject for rows in sections.values() for row in rows if row.is_failure]
+    print(f"The guards do not work as they should: {'; '.join(failures)}." if failures else "The guards work.")
+    return int(bool(failures))
+
+
+def _system() -> Iterator[Row]:
+    import torch
+    import wrapt
+
+    yield Row("safetensorops", __version__)
+    yield Row("torch", str(torch.__version__))
+    yield Row("wrapt", wrapt.__version__)
+    yield Row("Python", f"{platform.python_version()} on {platform.platform()} ({sys.executable})")
+    yield Row("devices", ", ".join(["cpu", *_accelerators()]))
+
+
+def _accelerators() -> Iterator[str]:
+    import torch
+
+    from safetensorops._hooks.handlers import find_target
+
+    for name in _DEVICE_MODULES:
+        is_available = find_target(f"torch.{name}.is_available")
+        if is_available is not None and is_available.owner.is_available():
+            module = getattr(torch, name, None)
+            yield f"{name} x {module.device_count()}" if module else name.rpartition(".")[2]
+
+
+def _backend() -> Row:
+    from safetensorops import _hooks
+
+    backend = _hooks.backend()
+    if backend.shortfall is None:
+        return Row("hook backend", "native")
+    if backend.is_native:
+        return Row("hook backend", f"native, but {backend.shortfall}")
+    return Row("hook backend", f"wrapt: the native core is not in use, as {backend.shortfall}")
+
+
+def _startup_hook(settings: str) -> Row:
+    if processes.has_startup_hook():
+        return Row("start-up hook", "installed")
+    return Row("start-up hook", f"{VARIABLE} alone starts nothing: {processes.NO_HOOK}", bool(settings.strip()))
+
+
+def _read_variable(text: str) -> tuple[Row, Mapping[str, str]]:
+    from safetensorops._engine import TIERS
+
+    try:
+        options, row = _startup.read(text), Row(VARIABLE, text.strip() or "not set")
+    except ValueError as error:
+        options, row = Options(), Row(VARIABLE, str(error), is_failure=True)
+    return row, _settings.resolve(Options(), Options(), options, TIERS)
+
+
+def _report_folder(folder: str) -> Row:
+    if not folder:
+        return Row(_reports.VARIABLE, "not set")
+    nearest = os.path.abspath(os.path.expanduser(folder))
+    while not os.path.lexists(nearest) and nearest != os.path.dirname(nearest):  # a job creates the rest
+        nearest = os.path.dirname(nearest)
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\n")
+    except OSError as error:
+        return Row(_reports.VARIABLE, f"cannot write to {folder} ({error.strerror})", is_failure=True)
+    return Row(_reports.VARIABLE, f"{folder} (writable)")
+
+
+def _rules(policies: Mapping[str, str]) -> Iterator[Row]:
+    from safetensorops import _engine, _hooks
+    from safetensorops._cli import selftest
+
+    for name, rule in _engine.RULES.items():
+        reason = _engine.why_inactive(name)
+        if reason is not None:
+            needs_core = not _hooks.backend().is_native and not any(guard.core for guard in rule.guards)
+            yield Row(name, f"inactive: {'it needs the native core' if needs_core else reason}")
+            continue
+        trial = selftest.try_hooks(name)
+        if trial.silent:
+            yield Row(name, f"no hook fires on {', '.join(trial.silent)}", is_failure=True)
+            continue
+        if name in policies:
+            state = f"active ({policies[name]})"
+        else:
+            state = "ready (strict tier)" if rule.strict else f"ready (off in {VARIABLE})"
+        untried = f", {trial.untried} could not be called here" if trial.untried else ""
+        yield Row(name, f"{state}: {counted(trial.fired, 'hook', 'hooks')} fired{untried}")
+
+
+def _faults() -> Iterator[Row]:
+    from safetensorops._cli import selftest
+
+    try:
+        yield from (Row(claim, "yes" if held else "no", not held) for claim, held in selftest.try_faults())
+    except Exception as error:
+        yield Row("the trials run", repr(error), is_failure=True)

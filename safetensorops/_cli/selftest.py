@@ -1,0 +1,125 @@
+"""The doctor's trials. Each is harmless even if the guards do not work."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+import safetensorops
+from safetensorops import UnsafeOperationError, _containment, _engine, _hooks
+from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target
+from safetensorops._hooks.triggers import ALWAYS
+from safetensorops._reporting import logger
+
+_MOST_ARGUMENTS = 3
+
+
+class HookTrial(NamedTuple):
+    fired: int
+    silent: list[str]
+    untried: int
+    """Methods of classes that cannot be instantiated here, such as the streams of an absent device."""
+
+
+class _Intercepted(BaseException):
+    pass
+
+
+def try_hooks(rule: str) -> HookTrial:
+    """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
+    probe = Handler(ALWAYS, lambda args, kwargs: _Intercepted(), Stage.BEFORE, Outcome.ANY)
+    hooks = [Hook(target, [probe, *handlers]) for target, handlers in _engine.hooks_for(frozenset([rule]))]
+    calls = [(hook.target.path, _ways_to_call(hook.target)) for hook in hooks]
+    _hooks.activate(_hooks.prepare(hooks))
+    try:
+        silent = [path for path, ways in calls if ways and not any(map(_is_intercepted, ways))]
+    finally:
+        _hooks.activate(_hooks.prepare(()))
+    untried = sum(not ways for _, ways in calls)
+    return HookTrial(len(calls) - len(silent) - untried, silent, untried)
+
+
+def _ways_to_call(target: Target) -> list[Callable[[], object]]:
+    leading: tuple[Any, ...] = ()
+    if hasattr(target.native, "__objclass__"):  # Python checks the type of self before any hook runs
+        try:
+            leading = (_specimen(target.owner),)
+        except Exception:
+            return []
+    if hasattr(target.native, "__set__"):
+        return [lambda: setattr(leading[0], target.attribute, leading[0])]
+
+    def with_arguments(number: int) -> Callable[[], object]:
+        return lambda: getattr(target.owner, target.attribute)(*leading, *[None] * number)
+
+    # It checks the number of arguments too, for some kinds of builtin.
+    return [with_arguments(number) for number in range(_MOST_ARGUMENTS + 1)]
+
+
+def _specimen(kind: type) -> object:
+    tensor = torch.zeros(1, device="cpu")
+    return tensor if isinstance(tensor, kind) else kind()
+
+
+def _is_intercepted(call: Callable[[], object]) -> bool:
+    try:
+        with suppress(Exception):
+            call()
+    except _Intercepted:
+        return True
+    return False
+
+
+def try_faults() -> Iterator[tuple[str, bool]]:
+    """Provoke the core faults under `install()`. Yields what should happen, and whether it did."""
+    logger.disabled = True  # the repairs are expected
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch calls sparse layouts a beta feature
+            safetensorops.install()
+            outcomes = [(claim, fault()) for claim, fault in _FAULTS.items()]
+    finally:
+        safetensorops.uninstall()
+        logger.disabled = False
+    yield from outcomes
+    for rule, bug in _containment.bugs.items():
+        yield f"the checks of {rule} run without error ({bug})", False
+
+
+def _is_refused(call: Callable[[], object]) -> bool:
+    try:
+        call()
+    except Exception as error:
+        return isinstance(error, UnsafeOperationError)
+    return False
+
+
+def _failed_resize() -> bool:
+    borrowed = torch.frombuffer(bytearray(4), dtype=torch.uint8)
+    with suppress(RuntimeError):
+        borrowed.resize_(64)
+    return borrowed.shape == (4,)
+
+
+def _partial_assignment() -> bool:
+    old, new = torch.eye(2).to_sparse_csr(), torch.ones(3, 3).to_sparse_csr()
+    return _is_refused(lambda: setattr(old, "data", new))
+
+
+def _safe_calls() -> bool:
+    tensor = torch.arange(4.0).resize_(2).to(torch.float64, non_blocking=True)
+    tensor.data = tensor + 1
+    return bool(torch.nn.AdaptiveAvgPool1d(1)(tensor[None]).item() == 1.5)
+
+
+_FAULTS: dict[str, Callable[[], bool]] = {
+    "a failed resize_ is rolled back": _failed_resize,
+    "resize_(-1, 2) is refused": lambda: _is_refused(lambda: torch.zeros(4).resize_(-1, 2)),
+    ".data = on a CSR tensor is refused": _partial_assignment,
+    "AdaptiveAvgPool2d((-5, 7)) is refused": lambda: _is_refused(lambda: torch.nn.AdaptiveAvgPool2d((-5, 7))),
+    "safe calls go through": _safe_calls,
+}
