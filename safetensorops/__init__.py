@@ -1,4 +1,7 @@
-"""Runtime guards for PyTorch. Importing this package does not import torch."""
+"""Runtime guards for PyTorch. Importing this package does not import torch.
+
+PYTEST_DONT_REWRITE: the variable can load this package before pytest does, which would make pytest warn.
+"""
 
 from safetensorops._activation import drain, install, is_installed, uninstall
 from safetensorops._findings import Finding, UnsafeOperationError, UnsafeOperationWarning

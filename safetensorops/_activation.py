@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from types import ModuleType
 
-from safetensorops import _context, _settings
+from safetensorops import _context, _reporting, _settings
 from safetensorops._compat import dynamo
 from safetensorops._context import Scope
 from safetensorops._settings import VARIABLE, Options, Policy
@@ -51,6 +51,11 @@ def uninstall() -> None:
     """Undo `install()`. Open `guard` scopes stay guarded."""
     if _installed is not None:
         _set_installed(None)
+
+
+def reinstall() -> None:
+    """Switch on as the variable now says, keeping whatever options the code gave to `install()`."""
+    _set_installed(_installed or _INHERITED)
 
 
 def is_installed() -> bool:
@@ -153,6 +158,8 @@ def _switch(scopes: list[Scope]) -> None:
     wanted = frozenset(_installed_policies).union(*[scope.policies for scope in scopes])
     _engine().switch(wanted)
     _wanted = wanted
+    if wanted:
+        _reporting.begin()
     # Without install(), threads that have no scope follow the oldest outermost one.
     outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
     _context.process_policies = _installed_policies or next(outermost, {})

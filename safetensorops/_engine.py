@@ -82,6 +82,10 @@ def _targets(guard: Guard) -> Iterator[Target]:
 @lru_cache(maxsize=16)
 def _plan(wanted: frozenset[str], lingering: frozenset[Guard]) -> _hooks.Plan:
     _announce(wanted)
+    return _hooks.prepare(hooks_for(wanted, lingering))
+
+
+def hooks_for(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[Hook]:
     hooks: dict[object, Hook] = {}
     for rule in RULES.values():
         for guard in rule.guards:
@@ -91,7 +95,7 @@ def _plan(wanted: frozenset[str], lingering: frozenset[Guard]) -> _hooks.Plan:
                     handlers = hooks.setdefault(target.identity, Hook(target, [])).handlers
                     if handler not in handlers:  # one callable can go by several names
                         handlers.append(handler)
-    return _hooks.prepare(hooks.values())
+    return list(hooks.values())
 
 
 def _announce(wanted: frozenset[str]) -> None:

@@ -28,7 +28,7 @@ class GuardedRun:
         self._patches.setenv(_reports.VARIABLE, str(self._collection.folder))
         self._patches.setenv(VARIABLE, _startup.spell(self._options))
         self._patches.setattr(_reporting, "refusal_listeners", [*_reporting.refusal_listeners, self._note])
-        for expectation in (pytest.raises(Exception), unittest.TestCase().assertRaises(Exception)):  # noqa: B017
+        for expectation in (pytest.raises(Exception), unittest.TestCase().assertRaises(Exception)):
             self._honour(type(expectation))
         wait_for_torch()  # not imported here: a conftest.py may have to set up its environment first
         _obey_variable()

@@ -7,9 +7,15 @@ from safetensorops import _engine, _hooks
 from tests.cases import all_cases
 from tests.isolation import isolated
 
+
+def with_marks(case):
+    is_core = any(guard.core for rule in case.rules for guard in _engine.RULES[rule].guards)
+    return pytest.param(case, marks=[pytest.mark.core] if is_core else [])
+
+
 CASES = all_cases()
-HAZARDS = [case for case in CASES if case.kind != "lookalike"]
-LOOKALIKES = [case for case in CASES if case.kind == "lookalike"]
+HAZARDS = [with_marks(case) for case in CASES if case.kind != "lookalike"]
+LOOKALIKES = [with_marks(case) for case in CASES if case.kind == "lookalike"]
 
 
 def skip_unless_runnable(case):

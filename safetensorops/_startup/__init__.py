@@ -16,8 +16,8 @@ def start() -> None:
     try:
         options = _read_or_exit(text)
         is_killed = options.policy == "off" and not options.rules
-        if options != Options() and not is_killed and not _activation.is_installed():
-            _activation.install()
+        if options != Options() and not is_killed:
+            _activation.reinstall()
     except Exception:
         logger.exception("safetensorops could not start, and the program runs unguarded; please report this")
 
