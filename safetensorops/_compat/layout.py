@@ -16,6 +16,7 @@ from torch import Tensor
 from safetensorops._compat.tensors import unobserved
 
 _WORD = 8
+_CPU_AND_META = [b"\x00\xff", b"\x09\xff"]  # the type of each device, and an index of -1
 _DTYPE_NAMES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128 bool bfloat16 "
     "uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
@@ -70,6 +71,13 @@ def find_offsets() -> dict[str, Any]:
             offsets["nbytes"] + 2 * _WORD,  # past a word of flags and padding
             offsets["nbytes"] + 5 * _WORD,
             lambda at: _word(storage._cdata + at) > 1 << 32 and _word(borrowed._cdata + at) == 0,
+        )
+        meta = torch.UntypedStorage(1, device="meta")
+        offsets["device_type"] = _search(
+            "the device",
+            offsets["nbytes"] - _WORD,  # it ends the data pointer, which comes just before the size
+            offsets["nbytes"],
+            lambda at: [ctypes.string_at(each._cdata + at, 2) for each in (storage, meta)] == _CPU_AND_META,
         )
         tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
         return {

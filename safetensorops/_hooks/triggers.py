@@ -91,6 +91,16 @@ def foreign(position: int = -1, keyword: str | None = None) -> Trigger:
     return _on("foreign", position, keyword, reads_tensors=True)
 
 
+def on_device(position: int = -1, keyword: str | None = None) -> Trigger:
+    """A storage, or a tensor's storage, is not host memory."""
+    return _on("on_device", position, keyword, reads_tensors=True)
+
+
+def on_host(position: int = -1, keyword: str | None = None) -> Trigger:
+    """The opposite: no such storage is among them."""
+    return _on("on_host", position, keyword, reads_tensors=True)
+
+
 def unstrided(position: int = -1, keyword: str | None = None) -> Trigger:
     """A tensor has no storage: it is sparse or opaque."""
     return _on("unstrided", position, keyword, reads_tensors=True)

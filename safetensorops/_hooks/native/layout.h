@@ -13,7 +13,7 @@ typedef struct {
     PyTypeObject *storage_type;
     Py_ssize_t tensor_impl, storage_impl;                          /* in the Python objects */
     Py_ssize_t use_count, storage, ndim, storage_offset, dtype;    /* in a TensorImpl */
-    Py_ssize_t nbytes, allocator;                                  /* in a StorageImpl */
+    Py_ssize_t nbytes, allocator, device_type;                     /* in a StorageImpl */
     uint8_t itemsize[DTYPE_SLOTS];
 } Layout;
 
@@ -90,6 +90,11 @@ static inline int64_t storage_nbytes(const StorageImpl *storage)
 static inline bool storage_has_allocator(const StorageImpl *storage)
 {
     return FIELD(void *, storage, layout.allocator) != NULL;
+}
+
+static inline bool storage_is_on_host(const StorageImpl *storage)
+{
+    return FIELD(int8_t, storage, layout.device_type) == 0;
 }
 
 PyObject *layout_set(PyObject *module, PyObject *args, PyObject *kwargs);

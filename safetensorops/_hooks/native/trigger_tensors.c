@@ -68,6 +68,22 @@ static bool foreign(const Trigger *trigger, const Call *call)
     return any_operand(trigger, call, is_foreign);
 }
 
+static bool is_on_device(const Trigger *Py_UNUSED(trigger), PyObject *item)
+{
+    const StorageImpl *storage = storage_behind(item);
+    return storage != NULL && !storage_is_on_host(storage);
+}
+
+static bool on_device(const Trigger *trigger, const Call *call)
+{
+    return any_operand(trigger, call, is_on_device);
+}
+
+static bool on_host(const Trigger *trigger, const Call *call)
+{
+    return !on_device(trigger, call);
+}
+
 static bool is_unstrided(const Trigger *Py_UNUSED(trigger), PyObject *item)
 {
     const TensorImpl *tensor = tensor_impl(item);
@@ -179,6 +195,8 @@ const TriggerKind tensor_triggers[] = {
     {"nonempty", nonempty, &AddressSetType},
     {"watched", watched, &AddressSetType},
     {"foreign", foreign, NULL},
+    {"on_device", on_device, NULL},
+    {"on_host", on_host, NULL},
     {"unstrided", unstrided, NULL},
     {"held", held, NULL},
     {"other_shape", other_shape, NULL},
