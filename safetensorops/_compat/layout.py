@@ -16,7 +16,7 @@ from torch import Tensor
 from safetensorops._compat.tensors import unobserved
 
 _WORD = 8
-_CPU_AND_META = [b"\x00\xff", b"\x09\xff"]  # the type of each device, and an index of -1
+_CPU_AND_META = [b"\x00\xff", b"\x0e\xff"]  # the type of each device, and an index of -1
 _DTYPE_NAMES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128 bool bfloat16 "
     "uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
