@@ -8,6 +8,7 @@ import platform
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from typing import NamedTuple
 
 from safetensorops import __version__, _reports, _settings, _startup
@@ -54,11 +55,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _system() -> Iterator[Row]:
     import torch
-    import wrapt
 
     yield Row("safetensorops", __version__)
     yield Row("torch", str(torch.__version__))
-    yield Row("wrapt", wrapt.__version__)
+    yield Row("wrapt", metadata.version("wrapt"))
     yield Row("Python", f"{platform.python_version()} on {platform.platform()} ({sys.executable})")
     yield Row("devices", ", ".join(["cpu", *_accelerators()]))
 

@@ -44,17 +44,17 @@ def try_hooks(rule: str) -> HookTrial:
 
 
 def _ways_to_call(target: Target) -> list[Callable[[], object]]:
-    leading: tuple[Any, ...] = ()
+    subject = target.owner
     if hasattr(target.native, "__objclass__"):  # Python checks the type of self before any hook runs
         try:
-            leading = (_specimen(target.owner),)
+            subject = _specimen(target.owner)
         except Exception:
             return []
     if hasattr(target.native, "__set__"):
-        return [lambda: setattr(leading[0], target.attribute, leading[0])]
+        return [lambda: setattr(subject, target.attribute, subject)]
 
     def with_arguments(number: int) -> Callable[[], object]:
-        return lambda: getattr(target.owner, target.attribute)(*leading, *[None] * number)
+        return lambda: getattr(subject, target.attribute)(*[None] * number)
 
     # It checks the number of arguments too, for some kinds of builtin.
     return [with_arguments(number) for number in range(_MOST_ARGUMENTS + 1)]

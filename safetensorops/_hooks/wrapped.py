@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import threading
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import wrapt
-
 from safetensorops._compat import dynamo
+from safetensorops._hooks import proxies
 from safetensorops._hooks.core import call_as, current_operation
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, raw_attribute
 
@@ -31,10 +29,7 @@ class _Patch:
         self.handlers: Sequence[Handler] = ()
         self.is_inherited = target.attribute not in vars(target.owner)
         self.original = raw_attribute(target.owner, target.attribute)
-        if isinstance(self.original, types.GetSetDescriptorType):
-            self.wrapper: Any = property(self.original.__get__, self._assign, self.original.__delete__)
-        else:
-            self.wrapper = wrapt.FunctionWrapper(self.original, self._call)
+        self.wrapper = proxies.make(target, self.original, self._call)
 
     def is_outermost(self) -> bool:
         return vars(self.target.owner).get(self.target.attribute) is self.wrapper
@@ -48,26 +43,35 @@ class _Patch:
         else:
             setattr(self.target.owner, self.target.attribute, self.original)
 
-    def _assign(self, instance: Any, value: Any) -> None:
-        self._call(self.original.__set__, None, (instance, value), {})
-
+    @dynamo.skipped  # but not its callees: the original may run the user's compiled code
     def _call(self, bound: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        everything = args if instance is None else (instance, *args)
-        fired = [handler for handler in self.handlers if handler.trigger.may_fire(everything, kwargs)]
-        # A torch function mode or a subclass repeats the user's call from inside the original.
-        if not fired or current_operation() is not None or _running.call == (self, *map(id, everything)):
+        call = self._begin(args if instance is None else (instance, *args), kwargs)
+        if call is None:
             return bound(*args, **kwargs)
-        call = _Call(self.target.path, everything, kwargs)
-        call.begin(fired)
         if call.error is None:
             outer, _running.call = _running.call, (self, *map(id, call.args))
             try:
-                call.result = (bound if instance is None else self.original)(*call.args, **call.kwargs)
+                if instance is None:
+                    call.result = bound(*call.args, **call.kwargs)
+                elif call.args[0] is instance:
+                    call.result = bound(*call.args[1:], **call.kwargs)
+                else:  # a handler has replaced self
+                    call.result = self.original(*call.args, **call.kwargs)
             except BaseException as error:
                 call.error = error
             finally:
                 _running.call = outer
         return call.end()
+
+    @dynamo.skipped_with_callees
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+        fired = [handler for handler in self.handlers if handler.trigger.may_fire(args, kwargs)]
+        # A torch function mode or a subclass repeats the user's call from inside the original.
+        if not fired or current_operation() is not None or _running.call == (self, *map(id, args)):
+            return None
+        call = _Call(self.target.path, args, kwargs)
+        call.begin(fired)
+        return call
 
 
 class _Call:
@@ -90,6 +94,7 @@ class _Call:
             if self.error is not None:
                 return
 
+    @dynamo.skipped_with_callees
     def end(self) -> Any:
         for handler, callback in reversed(self._pending):
             if handler.stage is Stage.BEFORE:
@@ -119,9 +124,6 @@ class _Call:
         self.result, self.error = None, answer
         return None
 
-
-dynamo.skip(_Patch._assign, and_callees=True)
-dynamo.skip(_Patch._call, and_callees=True)
 
 _patches: dict[str, _Patch] = {}
 _active: set[_Patch] = set()
