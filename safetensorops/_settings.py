@@ -66,7 +66,10 @@ def parse(text: str) -> Options:
 def check_rule_names(options: Options, known: Collection[str]) -> None:
     for name, _ in options.rules:
         if name not in known:
-            raise ValueError(f"unknown rule {name!r}; the rules are {', '.join(sorted(known))}")
+            import difflib  # here, to keep it out of start-up
+
+            hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(str(name), known, 1))
+            raise ValueError(f"unknown rule {name!r}{hint}; the rules are {', '.join(sorted(known))}")
 
 
 def overlay(lower: Options, upper: Options) -> Options:
@@ -79,7 +82,7 @@ def overlay(lower: Options, upper: Options) -> Options:
         rules = {name: word for name, word in rules.items() if word == "off"}
     elif upper.policy is not None:
         rules = {name: word if word == "off" else _ON for name, word in rules.items()}
-    rules.update(upper.rules)
+    rules.update((name, word) for name, word in upper.rules if word != _ON or rules.get(name, "off") == "off")
     return Options(policy, lower.strict if upper.strict is None else upper.strict, tuple(rules.items()))
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,6 +20,13 @@ def clean_slate():
     _containment.bugs.clear()
     assert not bugs
     assert not safetensorops.is_installed(), "a guard scope was left open"
+
+
+@pytest.fixture
+def without_gc():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def pytest_addoption(parser):

@@ -98,6 +98,14 @@ def _native_object(owner: Any, attribute: str) -> Any:
         # Another library may have overridden a method of Tensor in Python: it still ends in the C one.
         inherited = (vars(base).get(attribute) for base in owner.__mro__ if base.__module__ == "torch._C")
         found = next(filter(None, inherited), found)
+    elif getattr(owner, "__name__", None) == "torch" and _is_another_librarys(found):
+        found = getattr(owner._C._VariableFunctions, attribute, found)  # likewise for a function
     if type(found) is staticmethod or type(found).__name__ == "instancemethod":  # the latter is pybind11's
         found = found.__func__
     return found if issubclass(type(found), _NATIVE_KINDS) else None
+
+
+def _is_another_librarys(function: Any) -> bool:
+    """Judged by where its code lives, since a wrapper copies the names of what it wraps."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return package != "torch" and not issubclass(type(function), _NATIVE_KINDS)

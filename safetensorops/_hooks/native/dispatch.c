@@ -10,6 +10,10 @@
 #define THREAD_LOCAL _Thread_local
 #endif
 
+#if PY_VERSION_HEX < 0x030D0000
+#define Py_IsFinalizing _Py_IsFinalizing
+#endif
+
 /* Identifies a handled call whose original is running. Compared, never dereferenced. */
 typedef struct {
     const Site *site;
@@ -229,7 +233,8 @@ static PyObject *conclude(Dispatch *state)
 
 PyObject *dispatch(Hook *hook, uint32_t fired, const Call *call)
 {
-    if (thread.operation != NULL || is_repeat(hook->site, call)) {
+    /* While the interpreter is torn down, the handlers' own modules may be gone. */
+    if (thread.operation != NULL || is_repeat(hook->site, call) || Py_IsFinalizing()) {
         return site_call_original(hook->site, call);
     }
     Dispatch state; /* its arrays are left uninitialised: zeroing them would cost more than the rest */

@@ -88,6 +88,9 @@ static int swap_slot_in_family(PyTypeObject *type, SiteKind kind, AnyFunction fr
 
 static int set_patched(Site *site, bool patched)
 {
+    if (*site->pointer == site->original) { /* whoever patched before us may have restored it */
+        site->patched = false;
+    }
     /* If another library has patched over us, our thunk stays beneath theirs and only delegates. */
     if (site->patched == patched || (!patched && *site->pointer != site->thunk)) {
         return 0;

@@ -1,0 +1,109 @@
+"""The spelling of settings, and who wins among install(), a scope and the variable."""
+
+import pytest
+
+import safetensorops
+from safetensorops._settings import Options, parse, resolve
+from tests.core.support import is_refused
+
+pytestmark = pytest.mark.core
+
+TIERS = {"a": False, "b": False, "s": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", Options()),
+        (" , ", Options()),
+        (" WARN , Strict ", Options("warn", True)),
+        ("strict=no", Options(None, False)),
+        ("log,1", Options("log")),
+        ("Pool-Arguments = OFF", Options(rules=(("pool-arguments", "off"),))),
+        ("a=warn,a=log", Options(rules=(("a", "log"),))),
+        *((word, Options("on")) for word in ("1", "true", "On", "YES")),
+        *((word, Options("off")) for word in ("0", "False", "off", "no")),
+    ],
+)
+def test_spelling(text, expected):
+    assert parse(text) == expected
+
+
+@pytest.mark.parametrize("text", ["wran", "warn strict", "a=", "a=maybe", "strict=warn", "2"])
+def test_unknown_word_is_answered_with_the_valid_ones(text):
+    with pytest.raises(ValueError, match=r"unknown setting.*raise, warn, log, off"):
+        parse(text)
+
+
+@pytest.mark.parametrize(
+    ("installed", "scoped", "variable", "expected"),
+    [
+        ("", "", "", "a=raise,b=raise"),
+        ("warn,strict", "", "", "a=warn,b=warn,s=warn"),
+        ("s=log", "", "", "a=raise,b=raise,s=log"),
+        ("off,a=warn", "", "", "a=warn"),
+        # The variable wins over the code.
+        ("raise,a=raise", "raise", "warn", "a=warn,b=warn"),
+        ("strict,a=raise", "b=raise", "off", ""),
+        ("strict", "", "strict=0", "a=raise,b=raise"),
+        ("", "", "off,b=log", "b=log"),
+        # "1" says only "on".
+        ("warn,a=log", "", "1", "a=log,b=warn"),
+        ("warn,a=log", "", "a=1,s=1", "a=log,b=warn,s=warn"),
+        # What the code turns off stays off unless the variable names it.
+        ("a=off", "", "warn,strict", "b=warn,s=warn"),
+        ("a=off", "", "a=log", "a=log,b=raise"),
+        ("a=off", "", "a=on", "a=raise,b=raise"),
+        ("", "off", "warn,strict", ""),
+        ("", "off", "a=warn", "a=warn"),
+        # A scope inherits what it leaves out.
+        ("warn,strict", "a=off", "", "b=warn,s=warn"),
+        ("a=off,b=log", "warn", "", "b=warn"),
+        ("a=off", "a=log", "", "a=log,b=raise"),
+    ],
+)
+def test_precedence(installed, scoped, variable, expected):
+    assert resolve(parse(installed), parse(scoped), parse(variable), TIERS) == dict(parse(expected).rules)
+
+
+@pytest.mark.parametrize("way_in", [safetensorops.install, safetensorops.guard])
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"policy": "loud"}, ValueError, "unknown policy 'loud'; choose from raise, warn, log, off"),
+        ({"strict": "no"}, TypeError, "strict must be True or False"),
+        ({"rules": ["invalid-size"]}, TypeError, "rules must map"),
+        ({"rules": {"invalid-size": False}}, ValueError, "unknown policy False for rule"),
+        ({"rules": {"invalid_size": "off"}}, ValueError, "did you mean 'invalid-size'.*shared-growth"),
+    ],
+)
+def test_bad_options_are_rejected_and_change_nothing(way_in, options, error, words):
+    safetensorops.install()
+    with pytest.raises(error, match=words):
+        way_in(**options)
+    assert is_refused()
+
+
+def test_variable_overrides_install_and_guard(monkeypatch):
+    monkeypatch.setenv("SAFETENSOROPS", "log")
+    safetensorops.install("raise")
+    assert not is_refused()
+    with safetensorops.guard("raise") as found:
+        assert not is_refused()
+    assert "invalid-size" in {finding.rule for finding in found}
+
+
+def test_kill_switch_leaves_torch_alone(monkeypatch):
+    monkeypatch.setenv("SAFETENSOROPS", "0")
+    safetensorops.install(strict=True, rules={"invalid-size": "raise"})
+    with safetensorops.guard("raise"):
+        assert not safetensorops.is_installed() and not is_refused()
+
+
+def test_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("SAFETENSOROPS", "no-such-rule=off")
+    with pytest.raises(ValueError, match="SAFETENSOROPS: unknown rule"):
+        safetensorops.install()
+    with pytest.raises(ValueError, match="SAFETENSOROPS: unknown rule"), safetensorops.guard():
+        pass
+    assert not safetensorops.is_installed()
