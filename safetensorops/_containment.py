@@ -37,8 +37,7 @@ def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) 
                 _log_bug(rule, error)
             return None
 
-    dynamo.skip(run, and_callees=True)
-    return run
+    return dynamo.skip(run, and_callees=True)
 
 
 def _does_not_bind(error: Exception) -> bool:

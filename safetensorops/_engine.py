@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from safetensorops import _guards, _hooks
@@ -117,8 +117,7 @@ def _handler(rule: Rule, guard: Guard) -> Handler:
         callback = _with_followup(rule, callback)
     if guard.lingers_while is not None:
         callback = _noticing_idleness(guard, guard.lingers_while, callback)
-    dynamo.skip(callback, and_callees=True)
-    return Handler(guard.when, callback, guard.stage, guard.outcome)
+    return Handler(guard.when, dynamo.skipped_with_callees(callback), guard.stage, guard.outcome)
 
 
 def _with_followup(rule: Rule, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,18 +128,18 @@ def _with_followup(rule: Rule, run: Callable[..., Any]) -> Callable[..., Any]:
         followup = run(args, kwargs)
         if not isinstance(followup, Followup):
             return followup if isinstance(followup, BaseException) else None
-
-        def finish(result: Any, error: BaseException | None) -> Any:
-            return run_ending((followup, result, error), {})
-
-        dynamo.skip(finish, and_callees=True)
         return (
             args if followup.args is None else followup.args,
             kwargs if followup.kwargs is None else followup.kwargs,
-            finish if followup.after or followup.failed else None,
+            partial(_finish, run_ending, followup) if followup.after or followup.failed else None,
         )
 
     return before
+
+
+@dynamo.skipped_with_callees
+def _finish(run_ending: Callable[..., Any], followup: Followup, result: Any, error: BaseException | None) -> Any:
+    return run_ending((followup, result, error), {})
 
 
 def _end(followup: Followup, result: Any, error: BaseException | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ _running = _Running()
 class _Patch:
     """One wrapper over one attribute. Without handlers it only delegates."""
 
+    is_finalizing = sys.is_finalizing  # by then this module's globals may be gone
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.handlers: Sequence[Handler] = ()
@@ -45,7 +48,7 @@ class _Patch:
 
     @dynamo.skipped  # but not its callees: the original may run the user's compiled code
     def _call(self, bound: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._begin(args if instance is None else (instance, *args), kwargs)
+        call = None if self.is_finalizing() else self._begin(args if instance is None else (instance, *args), kwargs)
         if call is None:
             return bound(*args, **kwargs)
         if call.error is None:
