@@ -311,17 +311,11 @@ def test_async_generator():
 
     async def main():
         running = echo()
-        first, installed_meanwhile = await anext(running), is_installed()
-        return (
-            first,
-            installed_meanwhile,
-            await running.asend(7),
-            await running.athrow(KeyError()),
-            await anext(running, 0),
-        )
+        assert await anext(running) and not is_installed()
+        return await running.asend(7), await running.athrow(KeyError()), await anext(running, "ended")
 
     assert inspect.isasyncgenfunction(echo)
-    assert asyncio.run(main()) == (True, False, 7, True, 0)
+    assert asyncio.run(main()) == (7, True, "ended")
 
 
 def test_unfinished_async_generator_is_closed_once_at_shutdown(caplog):
