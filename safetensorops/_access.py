@@ -47,7 +47,7 @@ def inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 def reads(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     name = _operation()
     if name == "__getitem__":
-        return tensors_in(args[1:]) if _is_basic(args[1]) else _unless_idle(name, inputs(args, kwargs))
+        return tensors_in(args[1:]) if is_basic(args[1]) else _unless_idle(name, inputs(args, kwargs))
     if name == "new_tensor":
         return inputs(args[1:], kwargs)
     if name in _CASTS or name in _COPIES_IF:
@@ -63,7 +63,7 @@ def writes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     written = tensors_in([kwargs.get("out")])
     if not catalog.is_in_place(name) or not _unless_idle(name, inputs(args, kwargs)):
         return written
-    if name == "__setitem__" and _is_basic(args[1]):
+    if name == "__setitem__" and is_basic(args[1]):
         return _selected(args[0], args[1])
     if name == "copy_" and len(args) > 1 and args[0] is args[1]:
         return written
@@ -84,7 +84,7 @@ def _unless_idle(name: str, operands: list[Tensor]) -> list[Tensor]:
     return operands if treats_each_alone or all(operand.numel() for operand in operands) else []
 
 
-def _is_basic(index: Any) -> bool:
+def is_basic(index: Any) -> bool:
     """Whether indexing with this makes a view."""
     return not any(map(_is_advanced, index if isinstance(index, tuple) else (index,)))
 

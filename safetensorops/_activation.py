@@ -66,6 +66,9 @@ def is_installed() -> bool:
 def drain() -> None:
     """Wait for the asynchronous copies in flight, and let go of their memory."""
     if "safetensorops._engine" in sys.modules:
+        from safetensorops._ledger import LEDGER
+
+        LEDGER.drain()
         _refresh()
 
 

@@ -63,3 +63,18 @@ def as_integers(values: Any) -> tuple[int, ...] | None:
         return tuple(map(operator.index, values))
     except TypeError:
         return None
+
+
+def geometry_after_resize(tensor: Tensor, *sizes: Any, size: Any = None, **_: Any) -> Geometry | None:
+    if size is None:
+        size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+    asked = as_integers(size)
+    return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
+
+
+def geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
+    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integers([storage_offset])
+    if sizes is None or strides is None or offset is None:
+        return None
+    start = offset[0] + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
+    return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)

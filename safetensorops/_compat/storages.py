@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -10,10 +12,10 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef as WeakReference
 
-from safetensorops._compat import storage_flags
+from safetensorops._compat import layout, storage_flags
 from safetensorops._compat.tensors import unobserved
 
-__all__ = ["OBJECTS_LAST", "WeakReference", "address", "is_shared_host_memory", "untyped"]
+__all__ = ["OBJECTS_LAST", "WeakReference", "address", "allocator_of", "is_shared_host_memory", "untyped", "use_count"]
 
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
 
@@ -38,3 +40,23 @@ def untyped(value: Any) -> UntypedStorage | None:
     if isinstance(value, torch.TypedStorage):
         return value._untyped_storage
     return value if isinstance(value, UntypedStorage) else None
+
+
+def use_count(storage: UntypedStorage) -> int | None:
+    """How many tensors and storage objects share this memory, if the release can tell."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return None if count is None else int(count(address(storage)))
+
+
+def allocator_of(storage: UntypedStorage) -> int | None:
+    """The address of the allocator that the memory came from: 0 if there is none, None if it cannot be told."""
+    offset = _allocator_offset()
+    return None if offset is None else ctypes.c_uint64.from_address(address(storage) + offset).value
+
+
+@cache
+def _allocator_offset() -> int | None:
+    try:
+        return int(layout.find_offsets()["allocator"])
+    except layout.UnknownLayoutError:
+        return None

@@ -9,7 +9,14 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops._compat import storage_flags, storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import INT64_MAX, Geometry, as_integers, bytes_needed
+from safetensorops._geometry import (
+    INT64_MAX,
+    Geometry,
+    as_integers,
+    bytes_needed,
+    geometry_after_resize,
+    geometry_after_set,
+)
 from safetensorops._hooks.triggers import ALWAYS, OUTGROWS_STORAGE, foreign
 from safetensorops._rule import Followup, Rule
 
@@ -44,28 +51,13 @@ SHARED_GROWTH = Rule(
 )
 
 
-def _geometry_after_resize(tensor: Tensor, *sizes: Any, size: Any = None, **_: Any) -> Geometry | None:
-    if size is None:
-        size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-    asked = as_integers(size)
-    return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
-
-
-def _geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
-    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integers([storage_offset])
-    if sizes is None or strides is None or offset is None:
-        return None
-    start = offset[0] + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
-    return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)
-
-
 # invalid-size
 
 
 @INVALID_SIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
 def check_resize_sizes(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
     if storage_of(tensor) is not None:
-        _check_geometry(_geometry_after_resize(tensor, *args, **kwargs), tensor.element_size())
+        _check_geometry(geometry_after_resize(tensor, *args, **kwargs), tensor.element_size())
 
 
 @INVALID_SIZE.before(SET, core=True)
@@ -73,7 +65,7 @@ def check_set_sizes(
     tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
 ) -> None:
     if size is not None and storage_of(tensor) is not None:
-        _check_geometry(_geometry_after_set(source, storage_offset, size, stride), tensor.element_size())
+        _check_geometry(geometry_after_set(source, storage_offset, size, stride), tensor.element_size())
 
 
 def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
@@ -93,7 +85,7 @@ def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
 @SHARED_GROWTH.before(RESIZE, when=OUTGROWS_STORAGE & foreign(0), core=True)
 def check_shared_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
     if (storage := storage_of(tensor)) is not None:
-        _check_growth(storage, _geometry_after_resize(tensor, *args, **kwargs), tensor)
+        _check_growth(storage, geometry_after_resize(tensor, *args, **kwargs), tensor)
 
 
 @SHARED_GROWTH.before(*RESIZE_AS, when=foreign(), core=True)
@@ -108,7 +100,7 @@ def check_shared_set(
 ) -> None:
     storage = storage_of(source) if isinstance(source, Tensor) else storages.untyped(source)
     if size is not None and storage is not None and storage_of(tensor) is not None:
-        _check_growth(storage, _geometry_after_set(source, storage_offset, size, stride), tensor)
+        _check_growth(storage, geometry_after_set(source, storage_offset, size, stride), tensor)
 
 
 @SHARED_GROWTH.before("torch.UntypedStorage.resize_", when=foreign(0), core=True)
