@@ -248,7 +248,7 @@ def callables():
 @program
 def native_callables_keep_identity_and_hash():
     stored = [raw_attribute(target.owner, target.attribute) for target in targets() if target.native is not None]
-    return [(id(value), hash(value)) for value in stored]
+    return [(id(value), hash(getattr(value, "__func__", value))) for value in stored]  # pybind11 wraps its methods
 
 
 @program

@@ -8,14 +8,14 @@ import torch
 
 from tests.simdev import build
 
+_SWITCHES = ("pins_results", "pageable_blocks")
+_COUNTERS = ("dangling", "events", "records", "queries", "waits", "illegal_calls", "device_bytes")
+
 
 class State(ctypes.Structure):
     """Switches and counters; native/streams.h explains them."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in "pins_results pageable_blocks dangling events records queries waits illegal_calls device_bytes".split()
-    )
+    _fields_ = tuple((name, ctypes.c_int64) for name in (*_SWITCHES, *_COUNTERS))
 
 
 def _device_module():
