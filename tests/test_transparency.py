@@ -242,7 +242,8 @@ def targets():
 
 
 def callables():
-    return [getattr(target.owner, target.attribute) for target in targets()]
+    found = [getattr(target.owner, target.attribute) for target in targets()]
+    return [value.__func__ if type(value).__name__ == "instancemethod" else value for value in found]  # pybind11's
 
 
 @program

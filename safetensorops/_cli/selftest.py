@@ -54,6 +54,8 @@ def _ways_to_call(target: Target) -> list[Callable[[], object]]:
         return [lambda: setattr(subject, target.attribute, subject)]
 
     def with_arguments(number: int) -> Callable[[], object]:
+        if hasattr(target.native, "__objclass__"):  # Tensor may override it in Python, as it does stft
+            return lambda: target.native(subject, *[None] * number)
         return lambda: getattr(subject, target.attribute)(*[None] * number)
 
     # It checks the number of arguments too, for some kinds of builtin.
