@@ -17,7 +17,7 @@ COLUMNS = 3
 def draw(times, caption, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.8), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(10.5, 4.8), layout="constrained", facecolor="white")
     panels = figure.subplots(len(times) // COLUMNS, COLUMNS, sharey=True, sharex="row")
     for panel, (label, by_setup) in zip(panels.flat, times.items(), strict=True):
         ratios = {name: time / by_setup[PLAIN] for name, time in by_setup.items() if name not in (PLAIN, CONTROL)}
@@ -28,7 +28,7 @@ def draw(times, caption, path):
         )
         panel.bar_label(bars, [ratio(value) for value in ratios.values()], padding=3, fontsize=9)
         panel.axvline(1, color="#333333", linewidth=0.8, linestyle=":")
-        panel.set_title(f"{label.replace('`', '')}  ({duration(by_setup[PLAIN])})", loc="left", fontsize=10)
+        panel.set_title(f"{label.replace('`', '')}, {duration(by_setup[PLAIN])}", loc="left", fontsize=9.5)
         panel.margins(x=0.18)
         panel.set_xticks([])
         panel.tick_params(length=0)

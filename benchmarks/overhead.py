@@ -14,7 +14,7 @@ import torch
 import safetensorops
 from benchmarks import calls, chart, steps, switching
 from benchmarks.markdown import duration, ratio, table
-from benchmarks.setups import DEFAULT, PLAIN, SETUPS
+from benchmarks.setups import COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS
 from benchmarks.timing import best_times, fastest_call
 from safetensorops import _containment
 
@@ -55,7 +55,8 @@ def time_calls(some, seconds):
 
 def time_steps(seconds):
     functions = steps.all_steps()
-    times = best_times(SETUPS, {label: fastest_call(step) for label, step in functions.items()}, seconds=seconds)
+    timers = {label: fastest_call(step) for label, step in functions.items()}
+    times = best_times(SETUPS, timers, seconds=seconds, costly=COSTLY_IN_A_STEP)
     if not all(math.isfinite(step()) for step in functions.values()):
         sys.exit("a model diverged, so its time means nothing")
     return times

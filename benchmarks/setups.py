@@ -17,7 +17,7 @@ PLAIN, DEFAULT, STRICT, CONTROL = "plain", "default tier", "strict tier", "plain
 WRAPPED = {
     torch.Tensor: "to copy_ resize_ set_ numpy add_ __getitem__ __setitem__",
     torch: "add div from_numpy _fused_adam_",
-    torch.nn.functional: "max_pool2d cross_entropy embedding",
+    torch.nn.functional: "max_pool2d cross_entropy",
     torch.nn.MaxPool2d: "__init__",
 }
 
@@ -75,3 +75,4 @@ SETUPS = {
     "detect_anomaly": detect_anomaly,
     CONTROL: nullcontext,
 }
+COSTLY_IN_A_STEP = ("function mode", "dispatch mode", "detect_anomaly")

@@ -17,7 +17,7 @@ def cnn():
 
 def transformer():
     layers = [nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(2)]
-    model = nn.Sequential(nn.Embedding(100, 32), *layers, nn.Linear(32, 100), nn.Flatten(0, 1))
+    model = nn.Sequential(nn.Embedding(100, 32), *layers, nn.Flatten(0, 1), nn.Linear(32, 100))
     return model, torch.randint(100, (4, 16)), torch.randint(100, (64,))
 
 

@@ -1,27 +1,29 @@
 """Comparing times on a machine that is never quiet: the best of many short, interleaved rounds."""
 
 import gc
+import itertools
 import math
 import random
 import time
-from collections import defaultdict
 
 
-def best_times(setups, timers, *, seconds, rounds=3):
+def best_times(setups, timers, *, seconds, costly=()):
     """`{timer: {setup: seconds}}`. A setup makes a context manager, and a timer takes one sample.
 
-    Each round samples every timer under every setup. There are at least `rounds`, and more while time remains.
+    In each round every timer is sampled under every setup, back to back and in a shuffled order.
+    The `costly` setups join only one round in eight, which leaves more rounds for the close comparisons.
     """
-    best = {name: defaultdict(lambda: math.inf) for name in timers}
-    order, chance, deadline = list(setups), random.Random(0), time.monotonic() + seconds
-    while rounds > 0 or time.monotonic() < deadline:
-        rounds -= 1
-        chance.shuffle(order)
-        for setup in order:
-            with setups[setup]():
-                for name, timer in timers.items():
+    best = {name: dict.fromkeys(setups, math.inf) for name in timers}
+    chance, deadline = random.Random(0), time.monotonic() + seconds
+    for round in itertools.count():
+        joining = [setup for setup in setups if round % 8 == 0 or setup not in costly]
+        for name, timer in timers.items():
+            for setup in chance.sample(joining, len(joining)):
+                with setups[setup]():
                     best[name][setup] = min(best[name][setup], timer())
-    return {name: {setup: times[setup] for setup in setups} for name, times in best.items()}
+        if round >= 2 and time.monotonic() > deadline:
+            break
+    return best
 
 
 def fastest_call(function, times=3):
