@@ -1,0 +1,99 @@
+"""Run each founding fault without and with the guards, then train a small model guarded."""
+
+import inspect
+import itertools
+import os
+import textwrap
+
+import torch
+
+import safetensorops
+from benchmarks import faults, steps
+from benchmarks.markdown import duration, ratio
+from benchmarks.setups import CONTROL, DEFAULT, PLAIN, SETUPS
+from benchmarks.timing import best_times, fastest_call
+from tests import simdev
+from tests.isolation import isolated
+
+FAULTS = (faults.failed_resize, faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool)
+COLUMN = 46
+STEPS = 200
+
+
+def why_no_device():
+    """Build the simulated device, or say why that cannot be done."""
+    try:
+        reason = simdev.why_unavailable()
+        if reason is None:
+            simdev.build()
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+    return reason
+
+
+def verdict(ending):
+    if ending.outcome in ("crash", "hang"):
+        return f"{ending.outcome.upper()}: {ending.detail}"
+    if ending.refused_by:
+        finding = ending.findings[-1]
+        place = f"{os.path.basename(finding.file)}:{finding.line}"
+        return f"REFUSED at {place} [{finding.rule}] {finding.message}. Remedy: {finding.remedy}"
+    if ending.outcome == "ok":
+        return " ".join(["SAFE: it ran to its end.", *(f"[{f.rule}] {f.message}" for f in ending.findings)])
+    last_line = ending.detail.strip().splitlines()[-1]
+    return last_line.replace("AssertionError", "SILENT") if ending.outcome == "wrong" else last_line
+
+
+def side_by_side(left, right):
+    for pair in itertools.zip_longest(textwrap.wrap(left, COLUMN), textwrap.wrap(right, COLUMN), fillvalue=""):
+        print(f"   {pair[0]:{COLUMN}} | {pair[1]}")
+
+
+def show(number, fault):
+    body = inspect.getsource(fault).split('"""\n', 1)[1]
+    print(f"\n{number}. {fault.__doc__}\n\n{textwrap.indent(body, '  ')}", flush=True)
+    if fault is faults.dropped_transfer:
+        print("   (The device is compiled on the first run, which takes up to a minute.)\n", flush=True)
+        if reason := why_no_device():
+            print(f"   Skipped: {reason}")
+            return
+    side_by_side("Plain torch", "With safetensorops")
+    side_by_side("-" * COLUMN, "-" * COLUMN)
+    side_by_side(verdict(isolated(fault)), verdict(isolated(fault, {})))
+
+
+def new_step():
+    return steps.step_of(steps.cnn, lr=0.05, momentum=0.9)
+
+
+def losses_under(setup):
+    with SETUPS[setup]():
+        step = new_step()
+        return [step() for _ in range(STEPS)]
+
+
+def train():
+    print(f"\nTraining a small CNN for {STEPS} steps, plain and guarded\n", flush=True)
+    torch.set_num_threads(1)
+    plain, guarded = losses_under(PLAIN), losses_under(DEFAULT)
+    sameness = "every loss is the same, bit for bit" if plain == guarded else "THE LOSSES DIFFER"
+    print(f"   Loss {guarded[0]:.4f} -> {guarded[-1]:.4f}; {sameness}; {len(safetensorops.findings())} findings")
+    setups = {name: SETUPS[name] for name in (PLAIN, DEFAULT, CONTROL)}
+    times = best_times(setups, {"step": fastest_call(steps.step_of(steps.cnn, lr=1e-6))}, seconds=6)["step"]
+    print(
+        f"   A step takes {duration(times[PLAIN])} plain and {duration(times[DEFAULT])} guarded: "
+        f"{ratio(times[DEFAULT] / times[PLAIN])} (plain against itself: {ratio(times[CONTROL] / times[PLAIN])})"
+    )
+    return plain == guarded
+
+
+def main():
+    os.environ.pop("SAFETENSOROPS", None)
+    safetensorops.uninstall()
+    for number, fault in enumerate(FAULTS, 1):
+        show(number, fault)
+    return int(not train())
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
