@@ -1,0 +1,80 @@
+"""`safetensorops doctor` and `safetensorops rules`."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from safetensorops import _cli, _engine, _hooks
+from tests.production.programs import command
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["safetensorops", *arguments])
+        return _cli.main(), capsys.readouterr().out
+
+    return run
+
+
+def state_of(subject, output):
+    return re.search(rf"^  {re.escape(subject)}  +(.*)", output, re.M)[1]
+
+
+@pytest.mark.core
+def test_doctor_tries_every_rule(tmp_path):
+    variables = {"SAFETENSOROPS": "warn,strict,invalid-size=off", "SAFETENSOROPS_REPORT": str(tmp_path / "new")}
+    ended = command("doctor", env=variables)
+    assert ended.returncode == 0 and ended.stdout.endswith("The guards work.\n"), ended.stdout + ended.stderr
+    assert state_of("torch", ended.stdout) == torch.__version__
+    assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
+    for name in _engine.RULES:
+        expected = r"ready \(off in SAFETENSOROPS\)" if name == "invalid-size" else r"active \(warn\)"
+        expected = "inactive: ." if _engine.why_inactive(name) else rf"{expected}: [1-9][\d,]* hooks? fired"
+        assert re.match(expected, state_of(name, ended.stdout)), name
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_notices_a_hook_that_does_not_fire(run, monkeypatch):
+    prepare = _hooks.prepare
+    monkeypatch.setattr(_hooks, "prepare", lambda hooks: prepare(h for h in hooks if h.target.attribute != "set_"))
+    monkeypatch.setattr("safetensorops._cli.selftest.try_faults", list)  # the engine would keep the crippled plan
+    status, output = run("doctor")
+    assert (status, state_of("invalid-size", output)) == (1, "FAILED: no hook fires on torch.Tensor.set_")
+
+
+def test_doctor_notices_faults_that_get_through(run, monkeypatch):
+    monkeypatch.setattr("safetensorops.install", lambda: None)
+    status, output = run("doctor")
+    assert (status, state_of("AdaptiveAvgPool2d((-5, 7)) is refused", output)) == (1, "FAILED: no")
+    assert state_of("safe calls go through", output) == "yes"
+
+
+def test_doctor_notices_bad_variables(run, monkeypatch):
+    monkeypatch.setenv("SAFETENSOROPS", "wran")
+    monkeypatch.setenv("SAFETENSOROPS_REPORT", f"{__file__}/reports")
+    monkeypatch.setattr("safetensorops._cli.processes.has_startup_hook", lambda: False)
+    status, output = run("doctor")
+    assert status == 1 and output.endswith("start-up hook; SAFETENSOROPS; SAFETENSOROPS_REPORT.\n")
+
+
+def test_rules_lists_them_all():
+    ended = command("rules", env={"SAFETENSOROPS": "1"})
+    listed = [line.split()[:2] for line in ended.stdout.splitlines()[1:]]
+    assert listed == [[name, "strict" if strict else "default"] for name, strict in _engine.TIERS.items()]
+
+
+def test_rules_explains_one(run):
+    rule = _engine.RULES["shared-growth"]
+    status, output = run("rules", "Shared-Growth")
+    text = " ".join(output.split())
+    assert status == 0 and all(part in text for part in (rule.summary, rule.explanation, rule.remedy, "Tensor.resize_"))
+
+
+@pytest.mark.parametrize(("name", "hint"), [("shared_growth", "did you mean shared-growth?"), ("x", "pool-arguments")])
+def test_rules_helps_with_an_unknown_name(run, capsys, name, hint):
+    with pytest.raises(SystemExit) as caught:
+        run("rules", name)
+    assert caught.value.code == 2 and hint in capsys.readouterr().err
