@@ -134,7 +134,9 @@ def _rules(policies: Mapping[str, str]) -> Iterator[Row]:
             state = f"active ({policies[name]})"
         else:
             state = "ready (strict tier)" if rule.strict else f"ready (off in {VARIABLE})"
-        untried = f", {trial.untried} could not be called here" if trial.untried else ""
+        if not _hooks.backend().is_native and not all(guard.core for guard in rule.guards):
+            state += " in part"
+        untried = f", {trial.untried} cannot be tried here" if trial.untried else ""
         yield Row(name, f"{state}: {counted(trial.fired, 'hook', 'hooks')} fired{untried}")
 
 

@@ -27,7 +27,7 @@ def execute(arguments: argparse.Namespace) -> int:
         report.read(path)
     for skipped in report.skipped:
         print(f"skipped {table.printable(skipped)}", file=sys.stderr)
-    if not report.processes:
+    if not report.processes and not report.skipped:
         print(f"no report was found: did the job run with the guards on and {VARIABLE} set?", file=sys.stderr)
     print(table.as_json(report) if arguments.json else table.as_text(report))
     if report.merged():

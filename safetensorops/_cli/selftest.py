@@ -5,12 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 import safetensorops
 from safetensorops import UnsafeOperationError, _containment, _engine, _hooks
+from safetensorops._hooks import wrapped
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target
 from safetensorops._hooks.triggers import ALWAYS
 from safetensorops._reporting import logger
@@ -22,7 +24,7 @@ class HookTrial(NamedTuple):
     fired: int
     silent: list[str]
     untried: int
-    """Methods of classes that cannot be instantiated here, such as the streams of an absent device."""
+    """Methods of a class that cannot be instantiated here, such as an absent device's stream, or that wrapt cannot reach."""
 
 
 class _Intercepted(BaseException):
@@ -44,6 +46,9 @@ def try_hooks(rule: str) -> HookTrial:
 
 
 def _ways_to_call(target: Target) -> list[Callable[[], object]]:
+    is_native = _hooks.backend().is_native and target.native is not None
+    if not is_native and not wrapped.can_patch(target):
+        return []
     subject = target.owner
     if hasattr(target.native, "__objclass__"):  # Python checks the type of self before any hook runs
         try:
@@ -53,13 +58,13 @@ def _ways_to_call(target: Target) -> list[Callable[[], object]]:
     if hasattr(target.native, "__set__"):
         return [lambda: setattr(subject, target.attribute, subject)]
 
-    def with_arguments(number: int) -> Callable[[], object]:
-        if hasattr(target.native, "__objclass__"):  # Tensor may override it in Python, as it does stft
-            return lambda: target.native(subject, *[None] * number)
-        return lambda: getattr(subject, target.attribute)(*[None] * number)
+    def call(*arguments: None) -> object:
+        if is_native and subject is not target.owner:  # Tensor may override it in Python, as it does stft
+            return target.native(subject, *arguments)
+        return getattr(subject, target.attribute)(*arguments)
 
     # It checks the number of arguments too, for some kinds of builtin.
-    return [with_arguments(number) for number in range(_MOST_ARGUMENTS + 1)]
+    return [partial(call, *[None] * number) for number in range(_MOST_ARGUMENTS + 1)]
 
 
 def _specimen(kind: type) -> object:

@@ -4,4 +4,4 @@ VARIABLE = "SAFETENSOROPS_REPORT"
 SUFFIX = ".jsonl"
 
 VERSION = 1
-"""Raised only when a field changes its meaning or goes. Readers ignore fields and kinds that they do not know."""
+"""Raised only when a field changes its meaning or goes. Readers pass over fields and kinds that they do not know."""

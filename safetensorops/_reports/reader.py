@@ -40,7 +40,7 @@ class Merged(NamedTuple):
     sightings: list[Sighting]
 
 
-class _NewerFormatError(Exception):
+class _OtherVersionError(Exception):
     pass
 
 
@@ -83,54 +83,72 @@ class Report:
         self.is_incomplete = True
 
     def _read_file(self, path: Path) -> None:
-        problems: list[str] = []
+        first_problem, lines, bad_lines = "", 0, 0
         try:
-            for number, line in enumerate(_lines(path), 1):
+            for number, line in _numbered_lines(path):
+                lines += 1
                 try:
-                    if line:
-                        self._add(json.loads(line))
-                except (json.JSONDecodeError, RecursionError):
-                    problems.append(f"line {number} is cut short or is not JSON")
+                    self._add(_parsed(line))
                 except ValueError as error:
-                    problems.append(f"line {number} {error}")
+                    first_problem, bad_lines = first_problem or f"line {number} {error}", bad_lines + 1
+                    self.is_incomplete |= '"finding"' in line
         except OSError as error:
             self._cannot_read(path, error.strerror)
-        except _NewerFormatError as error:
+        except _OtherVersionError as error:
             self._cannot_read(path, f"its format is version {error}, not {VERSION}; upgrade safetensorops")
-        if problems:
-            more = f" (and {len(problems) - 1} more lines)" if len(problems) > 1 else ""
-            self.skipped.append(f"{path}: {problems[0]}{more}")
+        else:
+            if not lines:
+                self.skipped.append(f"{path}: it is empty")
+        if bad_lines:
+            self.skipped.append(f"{path}: {first_problem}" + (f" (and {bad_lines - 1} more)" if bad_lines > 1 else ""))
 
     def _add(self, record: Any) -> None:
-        if not isinstance(record, dict) or type(record.get("version")) is not int or "kind" not in record:
+        if not isinstance(record, dict) or not {"version", "kind"} <= record.keys():
             raise ValueError("is not a report record")
-        if record["version"] != VERSION:
-            raise _NewerFormatError(record["version"])
+        if _checked(record, {"version": (int,)})["version"] != VERSION:
+            raise _OtherVersionError(record["version"])
         host, rank, pid, process = _checked(record, _PROCESS_FIELDS).values()
         self.processes.add(process)
-        if record["kind"] == "finding":
-            finding = Finding(**_checked(record, _FINDING_FIELDS))
-            self._first.setdefault(key_of(finding), finding)
-            sightings = self._sightings.setdefault(key_of(finding), {})
-            # A second copy of a file, taken earlier or later, must not count twice.
-            if process not in sightings or finding.count > sightings[process].count:
-                sightings[process] = Sighting(host, rank, pid, finding.count)
+        if record["kind"] == "start":
+            return
+        if record["kind"] != "finding":
+            raise ValueError(f"is of an unknown kind, {record['kind']!r}")
+        finding = Finding(**_checked(record, _FINDING_FIELDS))
+        self._first.setdefault(key_of(finding), finding)
+        sightings = self._sightings.setdefault(key_of(finding), {})
+        # A second copy of a file, taken earlier or later, must not count twice.
+        if process not in sightings or finding.count > sightings[process].count:
+            sightings[process] = Sighting(host, rank, pid, finding.count)
 
 
 def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None) -> list[Path]:
     return sorted(Path(parent, name) for parent, _, names in os.walk(folder, onerror=on_error) for name in names)
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     with open(path, "rb") as raw:
         encoding = json.detect_encoding(raw.peek(4)[:4])
         with io.TextIOWrapper(raw, encoding, errors="replace") as text:
             # Files that were joined have marks in their midst, and a crash of the machine can leave zeros.
-            yield from (line.strip("\ufeff\0\x1a \t\n") for line in text)
+            stripped = (line.strip("\ufeff\0\x1a \t\n") for line in text)
+            yield from ((number, line) for number, line in enumerate(stripped, 1) if line)
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line, parse_float=_number)
+    except (ValueError, RecursionError):
+        raise ValueError("is cut short, or is not one whole JSON object") from None
+
+
+def _number(text: str) -> float:
+    """A round trip through a data frame turns rank 3 into 3.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _checked(record: dict[str, Any], fields: dict[str, tuple[type, ...]]) -> dict[str, Any]:
     for name, types in fields.items():
         if type(record.get(name)) not in types:
-            raise ValueError(f"has no valid {name!r}")
+            raise ValueError(f"has no valid {name!r} ({record.get(name)!r:.40})")
     return {name: record.get(name) for name in fields}

@@ -32,7 +32,7 @@ def test_doctor_tries_every_rule(tmp_path):
     assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
     for name in _engine.RULES:
         expected = r"ready \(off in SAFETENSOROPS\)" if name == "invalid-size" else r"active \(warn\)"
-        expected = "inactive: ." if _engine.why_inactive(name) else rf"{expected}: [1-9][\d,]* hooks? fired"
+        expected = "inactive: ." if _engine.why_inactive(name) else rf"{expected}( in part)?: [1-9][\d,]* hooks? fired"
         assert re.match(expected, state_of(name, ended.stdout)), name
     assert not list(tmp_path.iterdir())
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,8 +84,9 @@ def test_it_needs_no_torch():
         lambda text: f"\n {text}\n\n".encode(),
         lambda text: text.rstrip().encode(),
         lambda text: text.encode() + bytes(300),
+        lambda text: re.sub(r'(": \d+)', r"\1.0", text).encode(),
     ],
-    ids=["crlf", "cr", "bom", "utf-16", "unescaped", "blank lines", "no last newline", "zeros"],
+    ids=["crlf", "cr", "bom", "utf-16", "unescaped", "blank lines", "no last newline", "zeros", "3.0"],
 )
 def test_resaved_files_read_the_same(folder, report, resave):
     for file in folder.iterdir():
@@ -104,15 +106,17 @@ def test_damage_is_skipped_and_named(folder, report):
         file.write(json.dumps(FINDING)[:70])
     (folder / "notes.txt").write_text("hello")
     (folder / "core.jsonl").write_bytes(bytes(range(256)) + b"\n" + b"[" * 100_000)
+    (folder / "empty.jsonl").touch()
     os.mkfifo(folder / "pipe.jsonl")
     save(folder / "metrics.jsonl", {"loss": 0.5}, [1], None)
     save(folder / "edited.jsonl", {**FINDING, "count": "many"})
     status, out, err = report(folder)
     assert (status, out) == (1, TABLE)
     assert [line.removeprefix(f"skipped {folder}/") for line in err.splitlines()][1:] == [
-        "edited.jsonl: line 1 has no valid 'count'",
-        "metrics.jsonl: line 1 is not a report record (and 2 more lines)",
-        "node-a-rank0-pid4100-3f2a9c01d7be.jsonl: line 3 is cut short or is not JSON",
+        "edited.jsonl: line 1 has no valid 'count' ('many')",
+        "empty.jsonl: it is empty",
+        "metrics.jsonl: line 1 is not a report record (and 2 more)",
+        "node-a-rank0-pid4100-3f2a9c01d7be.jsonl: line 3 is cut short, or is not one whole JSON object",
         "notes.txt: not a .jsonl file",
         "pipe.jsonl: not a regular file",
     ]
@@ -127,14 +131,21 @@ def test_content_stays_text(tmp_path):
     assert "\x1b" not in ended.stdout + ended.stderr
 
 
-def test_unknown_fields_and_kinds_are_ignored(tmp_path, report):
+def test_unknown_fields_and_kinds_are_passed_over(tmp_path, report):
     status, out, err = report(save(tmp_path / "a.log", {**START, "kind": "heartbeat"}, {**FINDING, "gpu": 3}))
-    assert (status, err) == (1, "") and "1 finding, seen 1,200 times; 1 process reported." in out
+    assert status == 1 and "1 finding, seen 1,200 times; 1 process reported." in out
+    assert err.endswith("line 1 is of an unknown kind, 'heartbeat'\n")
+
+
+def test_torn_finding_is_not_taken_for_a_clean_job(tmp_path, report):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(START)}\n{json.dumps(FINDING)[:70]}")
+    assert report(tmp_path)[0] == 2
 
 
 def test_clean_job_passes(tmp_path, report):
     save(tmp_path / "a.jsonl", START)
-    assert report(tmp_path) == (0, "No findings in 1 process.\n", "")
+    save(tmp_path / "metrics.jsonl", {"loss": 0.5})
+    assert report(tmp_path)[:2] == (0, "No findings in 1 process.\n")
 
 
 def test_newer_format_is_not_taken_for_a_clean_job(tmp_path, report):
