@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from safetensorops import _hooks
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Outcome, Stage, find_target
-from safetensorops._hooks.triggers import TRUE_FLAG, given
+from safetensorops._hooks.triggers import TRUE_FLAG, given, nonempty
 from tests.core.support import by_site, counted, handler, hooked, needs_native
 from tests.isolation import script
 
@@ -118,6 +118,16 @@ def test_trigger_keeps_python_out():
         assert not calls
         t.to("cpu", torch.float32, True), t.to("cpu", non_blocking=True)
     assert len(calls) == 2
+
+
+def test_trigger_follows_its_set_as_it_fills_and_empties():
+    t, addresses, totals = torch.ones(4), _hooks.AddressSet(), []
+    with counted("torch.neg", when=nonempty(addresses) | given(keyword="out")) as calls:
+        for change, address in ("discard", 8), ("add", 8), ("add", 16), ("discard", 8), ("discard", 16), ("add", 8):
+            getattr(addresses, change)(address)
+            torch.neg(t)
+            totals.append(len(calls))
+    assert totals == [0, 1, 2, 3, 3, 4]
 
 
 def test_keyword_that_is_not_interned_is_recognised():

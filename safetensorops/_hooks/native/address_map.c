@@ -2,6 +2,8 @@
 
 enum { FIRST_CAPACITY = 64, SLOTS_PER_ENTRY = 4 /* sparse, because most look-ups are misses */ };
 
+uint64_t address_sets_epoch = 1;
+
 static int grow(AddressMap *map)
 {
     size_t old_capacity = map->slots == NULL ? 0 : map->mask + 1;
@@ -62,8 +64,10 @@ static void *as_address(PyObject *number)
 
 static PyObject *set_add(PyObject *self, PyObject *number)
 {
+    AddressMap *map = &((AddressSet *)self)->map;
     void *address = as_address(number);
-    if (address == NULL || address_map_put(&((AddressSet *)self)->map, address, address) < 0) {
+    address_sets_epoch += map->count == 0;
+    if (address == NULL || address_map_put(map, address, address) < 0) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -71,11 +75,13 @@ static PyObject *set_add(PyObject *self, PyObject *number)
 
 static PyObject *set_discard(PyObject *self, PyObject *number)
 {
+    AddressMap *map = &((AddressSet *)self)->map;
     void *address = as_address(number);
     if (address == NULL) {
         return NULL;
     }
-    address_map_remove(&((AddressSet *)self)->map, address);
+    address_sets_epoch += map->count == 1;
+    address_map_remove(map, address);
     Py_RETURN_NONE;
 }
 

@@ -45,4 +45,7 @@ typedef struct {
 
 extern PyTypeObject AddressSetType;
 
+/* Changes at least whenever some AddressSet gains its first member or loses its last. Never 0. */
+extern uint64_t address_sets_epoch;
+
 #endif

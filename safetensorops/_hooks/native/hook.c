@@ -46,6 +46,16 @@ static PyObject *hook_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)hook;
 }
 
+void hook_arm(Hook *hook)
+{
+    hook->epoch = address_sets_epoch;
+    hook->armed[false] = hook->armed[true] = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
+        hook->armed[false] |= (uint32_t)trigger_is_armed(hook->handlers[i].trigger, false) << i;
+        hook->armed[true] |= (uint32_t)trigger_is_armed(hook->handlers[i].trigger, true) << i;
+    }
+}
+
 static void hook_dealloc(PyObject *self)
 {
     Py_DECREF(((Hook *)self)->operation);

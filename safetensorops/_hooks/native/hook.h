@@ -2,6 +2,7 @@
 #ifndef SAFETENSOROPS_HOOK_H
 #define SAFETENSOROPS_HOOK_H
 
+#include "address_map.h"
 #include "trigger.h"
 
 typedef struct Site Site;
@@ -24,17 +25,27 @@ typedef struct {
     Site *site;
     PyObject *operation; /* the name under which findings are reported */
     PyObject *owner;     /* the tuple that keeps the handlers' members alive */
+    uint64_t epoch;      /* of the address sets, when `armed` was worked out */
+    uint32_t armed[2];   /* the handlers that can fire on a call without keywords, and with them */
     Handler handlers[1];
 } Hook;
 
 extern PyTypeObject HookType;
 
+void hook_arm(Hook *hook);
+
 /* A bit for each handler whose trigger fires. This is all that a safe call pays. */
-static inline uint32_t hook_fired(const Hook *hook, const Call *call)
+static inline uint32_t hook_fired(Hook *hook, const Call *call)
 {
+    if (hook == NULL) {
+        return 0;
+    }
+    if (hook->epoch != address_sets_epoch) {
+        hook_arm(hook);
+    }
     uint32_t fired = 0;
-    for (Py_ssize_t i = 0; hook != NULL && i < Py_SIZE(hook); i++) {
-        fired |= (uint32_t)trigger_fires(hook->handlers[i].trigger, call) << i;
+    for (uint32_t i = 0, rest = hook->armed[call_has_keywords(call)]; rest != 0; i++, rest >>= 1) {
+        fired |= (uint32_t)((rest & 1) && trigger_fires(hook->handlers[i].trigger, call)) << i;
     }
     return fired;
 }

@@ -4,10 +4,11 @@
 static PyObject *call_varargs_builtin(PyObject *builtin, const Call *call)
 {
     PyObject *args = call_pack_positionals(call), *kwargs = NULL, *result = NULL;
-    if (args != NULL && (!call_has_keywords(call) || (kwargs = call_pack_keywords(call)) != NULL)
-        && Py_EnterRecursiveCall(" while calling a Python object") == 0) {
-        result = Py_TYPE(builtin)->tp_call(builtin, args, kwargs);
-        Py_LeaveRecursiveCall();
+    if (args != NULL && (!call_has_keywords(call) || (kwargs = call_pack_keywords(call)) != NULL)) {
+        ternaryfunc function = (ternaryfunc)(AnyFunction)PyCFunction_GET_FUNCTION(builtin);
+        result = PyCFunction_GET_FLAGS(builtin) & METH_KEYWORDS /* else tp_call must reject any keywords */
+                     ? function(PyCFunction_GET_SELF(builtin), args, kwargs)
+                     : Py_TYPE(builtin)->tp_call(builtin, args, kwargs);
     }
     Py_XDECREF(args);
     Py_XDECREF(kwargs);

@@ -1,5 +1,7 @@
 #include "trigger.h"
 
+#include "address_map.h"
+
 static const Trigger *part(const Trigger *trigger, Py_ssize_t index)
 {
     return (const Trigger *)PyTuple_GET_ITEM(trigger->subject, index);
@@ -23,6 +25,21 @@ static bool all_of(const Trigger *trigger, const Call *call)
         }
     }
     return true;
+}
+
+bool trigger_is_armed(const Trigger *trigger, bool with_keywords)
+{
+    if (trigger->test == any_of || trigger->test == all_of) {
+        Py_ssize_t armed = 0, parts = PyTuple_GET_SIZE(trigger->subject);
+        for (Py_ssize_t i = 0; i < parts; i++) {
+            armed += trigger_is_armed(part(trigger, i), with_keywords);
+        }
+        return trigger->test == any_of ? armed > 0 : armed == parts;
+    }
+    if (Py_IS_TYPE(trigger->subject, &AddressSetType) && ((AddressSet *)trigger->subject)->map.count == 0) {
+        return false;
+    }
+    return with_keywords || !trigger->needs_keyword;
 }
 
 static const TriggerKind combinations[] = {
@@ -57,6 +74,13 @@ static bool suits(const TriggerKind *kind, PyObject *subject)
     return true;
 }
 
+/* These kinds, which guard the `out` of most operations, never fire without their argument. */
+static bool needs_keyword(const char *kind, Argument argument)
+{
+    return argument.position < 0 && argument.name != Py_None
+           && (strcmp(kind, "given") == 0 || strcmp(kind, "watched") == 0 || strcmp(kind, "foreign") == 0);
+}
+
 static PyObject *trigger_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     const char *name;
@@ -73,6 +97,7 @@ static PyObject *trigger_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Trigger *trigger = (Trigger *)type->tp_alloc(type, 0);
     if (trigger != NULL) {
         trigger->test = kind->test;
+        trigger->needs_keyword = needs_keyword(name, argument);
         trigger->argument = (Argument){argument.position, Py_NewRef(argument.name)};
         trigger->low = low;
         trigger->high = high;

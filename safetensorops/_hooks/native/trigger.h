@@ -11,6 +11,7 @@ typedef bool (*TriggerTest)(const Trigger *, const Call *);
 struct Trigger {
     PyObject_HEAD
     TriggerTest test;
+    bool needs_keyword;
     Argument argument;
     long long low, high;
     PyObject *subject; /* an AddressSet, a tuple of triggers, or None */
@@ -22,6 +23,9 @@ static inline bool trigger_fires(const Trigger *trigger, const Call *call)
 {
     return trigger->test(trigger, call);
 }
+
+/* False if it cannot fire for now. No kind may fire on an empty AddressSet. */
+bool trigger_is_armed(const Trigger *trigger, bool with_keywords);
 
 typedef struct {
     const char *name;
