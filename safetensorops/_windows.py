@@ -70,6 +70,12 @@ class Window(NamedTuple):
         last = -(-room // self.stride)
         return last if last * self.stride >= size + self.padding else last + 1  # none starts in the far padding
 
+    def overflow(self, size: int, ceil_mode: bool = False) -> str | None:
+        """A complaint if it is too long for the axis, and so long that torch's 32-bit check may not notice."""
+        if self.extent <= INT32_MAX or self.positions(size, ceil_mode) > 0:
+            return None
+        return f"the window ({self}) spans {self.extent} elements of {size}, and torch's size check overflows"
+
     def first_miss(self, size: int, ceil_mode: bool) -> int | None:
         """The first position at which the taps step right over the axis, and see only padding."""
         if self.dilation <= size:

@@ -21,6 +21,7 @@ _DTYPE_NAMES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128 bool bfloat16 "
     "uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
 ).split()
+_SIGNED_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class UnknownLayoutError(Exception):
@@ -63,6 +64,7 @@ def find_offsets() -> dict[str, Any]:
                 "the sizes", 0, 96, lambda at: [_word(impl + at + i * _WORD) for i in range(4)] == [3, 3, 5, 2]
             ),
             "nbytes": _search_value("the storage's size", storage._cdata, 2026, 0, 64),
+            "data": _search_value("the storage's memory", storage._cdata, storage.data_ptr(), 0, 64),
         }
         offsets["storage_offset"] = _search_value("the offset", impl, 211, offsets["ndim"], 176)
         offsets["dtype"] = _search_value("numel", impl, 30, offsets["storage_offset"], 184) + _WORD
@@ -84,19 +86,24 @@ def find_offsets() -> dict[str, Any]:
             "tensor_type": tensor_type,
             "storage_type": type(storage),
             "itemsizes": _itemsizes(offsets["dtype"]),
+            "signed_integers": sum(1 << _dtype_index(dtype, offsets["dtype"]) for dtype in _SIGNED_INTEGERS),
             **offsets,
         }
+
+
+def _dtype_index(dtype: torch.dtype, dtype_offset: int) -> int:
+    tensor = torch.empty(1, dtype=dtype, device="cpu")
+    return ctypes.c_uint16.from_address(tensor._cdata + dtype_offset).value
 
 
 def _itemsizes(dtype_offset: int) -> bytes:
     """Element sizes, indexed by the number that torch stores for each dtype."""
     table = bytearray(256)
     for dtype in filter(None, (getattr(torch, name, None) for name in _DTYPE_NAMES)):
-        tensor = torch.empty(1, dtype=dtype, device="cpu")
-        index = ctypes.c_uint16.from_address(tensor._cdata + dtype_offset).value
+        index = _dtype_index(dtype, dtype_offset)
         if index >= len(table) or table[index]:
             raise UnknownLayoutError("the dtype was not found")
-        table[index] = tensor.element_size()
+        table[index] = torch.empty(0, dtype=dtype, device="cpu").element_size()
     return bytes(table)
 
 

@@ -8,14 +8,14 @@ PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwar
 {
     static char *names[] = {"tensor_type", "storage_type", "itemsizes", "tensor_impl", "storage_impl",
                             "use_count", "storage", "ndim", "storage_offset", "dtype", "nbytes",
-                            "allocator", "device_type", NULL};
+                            "allocator", "device_type", "data", "signed_integers", NULL};
     Layout found = {0};
     PyObject *itemsizes = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O!O!Snnnnnnnnnn", names, &PyType_Type, &found.tensor_type,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O!O!SnnnnnnnnnnnL", names, &PyType_Type, &found.tensor_type,
                                      &PyType_Type, &found.storage_type, &itemsizes, &found.tensor_impl,
                                      &found.storage_impl, &found.use_count, &found.storage, &found.ndim,
                                      &found.storage_offset, &found.dtype, &found.nbytes, &found.allocator,
-                                     &found.device_type)) {
+                                     &found.device_type, &found.data, &found.signed_integers)) {
         return NULL;
     }
     if (itemsizes != NULL) {

@@ -13,8 +13,9 @@ typedef struct {
     PyTypeObject *storage_type;
     Py_ssize_t tensor_impl, storage_impl;                          /* in the Python objects */
     Py_ssize_t use_count, storage, ndim, storage_offset, dtype;    /* in a TensorImpl */
-    Py_ssize_t nbytes, allocator, device_type;                     /* in a StorageImpl */
+    Py_ssize_t nbytes, allocator, device_type, data;               /* in a StorageImpl */
     uint8_t itemsize[DTYPE_SLOTS];
+    long long signed_integers; /* a bit for each such dtype */
 } Layout;
 
 extern Layout layout;
@@ -66,6 +67,12 @@ static inline int64_t tensor_itemsize(const TensorImpl *tensor)
     return index < DTYPE_SLOTS ? layout.itemsize[index] : 0;
 }
 
+static inline bool tensor_has_signed_integers(const TensorImpl *tensor)
+{
+    uint16_t index = FIELD(uint16_t, tensor, layout.dtype);
+    return index < 63 && (layout.signed_integers >> index & 1);
+}
+
 typedef struct {
     int64_t ndim;
     const int64_t *sizes, *strides;
@@ -81,6 +88,19 @@ static inline Shape tensor_shape(const TensorImpl *tensor)
     return (Shape){*ndim, heap, heap + *ndim};
 }
 
+/* Doubles cannot wrap round, and are exact for any size that memory can hold. */
+static inline double elements_reached(Shape shape)
+{
+    double last = 0;
+    for (int64_t dim = 0; dim < shape.ndim; dim++) {
+        if (shape.sizes[dim] == 0) {
+            return 0;
+        }
+        last += (double)(shape.sizes[dim] - 1) * (double)shape.strides[dim];
+    }
+    return last + 1;
+}
+
 static inline int64_t storage_nbytes(const StorageImpl *storage)
 {
     return FIELD(int64_t, storage, layout.nbytes);
@@ -90,6 +110,12 @@ static inline int64_t storage_nbytes(const StorageImpl *storage)
 static inline bool storage_has_allocator(const StorageImpl *storage)
 {
     return FIELD(void *, storage, layout.allocator) != NULL;
+}
+
+/* NULL where there is no memory, as behind a wrapper subclass. */
+static inline const char *storage_data(const StorageImpl *storage)
+{
+    return FIELD(char *, storage, layout.data);
 }
 
 static inline bool storage_is_on_host(const StorageImpl *storage)

@@ -50,7 +50,7 @@ static const TriggerKind combinations[] = {
 
 static const TriggerKind *find_kind(const char *name)
 {
-    const TriggerKind *tables[] = {combinations, argument_triggers, tensor_triggers, NULL};
+    const TriggerKind *tables[] = {combinations, argument_triggers, tensor_triggers, operand_triggers, NULL};
     for (const TriggerKind **table = tables; *table != NULL; table++) {
         for (const TriggerKind *kind = *table; kind->name != NULL; kind++) {
             if (strcmp(kind->name, name) == 0) {

@@ -14,7 +14,7 @@ struct Trigger {
     bool needs_keyword;
     Argument argument;
     long long low, high;
-    PyObject *subject; /* an AddressSet, a tuple of triggers, or None */
+    PyObject *subject; /* an AddressSet, a tuple of triggers, a str, or None */
 };
 
 extern PyTypeObject TriggerType;
@@ -34,6 +34,6 @@ typedef struct {
 } TriggerKind;
 
 /* Each table ends with a NULL name. */
-extern const TriggerKind argument_triggers[], tensor_triggers[];
+extern const TriggerKind argument_triggers[], tensor_triggers[], operand_triggers[];
 
 #endif

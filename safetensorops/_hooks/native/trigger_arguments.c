@@ -23,6 +23,23 @@ static bool given(const Trigger *trigger, const Call *call)
     return value != NULL && value != Py_None;
 }
 
+static bool absent(const Trigger *trigger, const Call *call)
+{
+    return !given(trigger, call);
+}
+
+static bool is_text(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument);
+    return value != NULL && PyUnicode_Check(value) && PyUnicode_Compare(value, trigger->subject) == 0;
+}
+
+static bool one_tuple(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument);
+    return value != NULL && (PyTuple_Check(value) || PyList_Check(value)) && PySequence_Fast_GET_SIZE(value) == 1;
+}
+
 static bool is_buffer(const Trigger *trigger, const Call *call)
 {
     PyObject *value = call_argument(call, trigger->argument);
@@ -51,6 +68,9 @@ static bool outside(const Trigger *trigger, const Call *call)
 const TriggerKind argument_triggers[] = {
     {"true_flag", true_flag, NULL},
     {"given", given, NULL},
+    {"absent", absent, NULL},
+    {"is_text", is_text, &PyUnicode_Type},
+    {"one_tuple", one_tuple, NULL},
     {"is_buffer", is_buffer, NULL},
     {"outside", outside, NULL},
     {NULL, NULL, NULL},

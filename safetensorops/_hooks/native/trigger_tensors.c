@@ -147,19 +147,6 @@ static bool other_layout(const Trigger *trigger, const Call *call)
     return unlike_first(trigger, call, true);
 }
 
-/* Doubles cannot wrap round, and are exact for any size that memory can hold. */
-static double elements_reached(Shape shape)
-{
-    double last = 0;
-    for (int64_t dim = 0; dim < shape.ndim; dim++) {
-        if (shape.sizes[dim] == 0) {
-            return 0;
-        }
-        last += (double)(shape.sizes[dim] - 1) * (double)shape.strides[dim];
-    }
-    return last + 1;
-}
-
 /* The product of plain sizes, in which 0 counts as 1 because strides do so; -1 if they are not plain. */
 static double elements_asked(const Call *call)
 {

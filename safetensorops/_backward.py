@@ -1,0 +1,31 @@
+"""Objecting to calls whose forward is sound, and whose backward is not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safetensorops._compat.tensors import is_real
+from safetensorops._places import here
+from safetensorops._rule import Rule
+
+
+def has_backward(result: Any) -> bool:
+    return is_real(result) and result.grad_fn is not None
+
+
+def check_before_backward(rule: Rule, result: Any, find_fault: Callable[[], str | None]) -> None:
+    """If backward ever passes through `result`, first ask for a fault, and report it with the forward line."""
+    if not has_backward(result):
+        return
+    cause = here()
+
+    def check(gradients: tuple[Any, ...]) -> None:
+        if any(gradient is not None for gradient in gradients) and (fault := find_fault()) is not None:
+            rule.report(fault, cause=cause)
+
+    result.grad_fn.register_prehook(rule.deferred(check))
+
+
+def refuse_backward(rule: Rule, result: Any, fault: str) -> None:
+    check_before_backward(rule, result, lambda: fault)
