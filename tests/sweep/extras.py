@@ -66,8 +66,9 @@ ARGUMENTS = {
     "choose_qparams_optimized": lambda: [given(c(16), 16, 20, 0.16, 4)],
     "conv_tbc": lambda: [given(x(5, 2, 3), x(3, 3, 4), x(4), 1)],
     "convolution": lambda: [
-        given(x(2, 4, 5, 5), x(4, 2, 3, 3), x(4), [1, 2], [1, 1], [1, 1], transposed, [0, 0], 2)
+        given(x(2, 4, 5, 5), x(4, 4 // groups, 3, 3), x(4), [1, 2], [0, 0], [1, 1], transposed, [0, 0], groups)
         for transposed in (False, True)
+        for groups in (1, 2)
     ],
     "embedding_bag": lambda: [given(x(5, 3), i(0, 4, 2), i(0, 2), False, mode) for mode in range(3)],
     "embedding_renorm_": lambda: [given(c(5, 3), i(0, 4), 1.0, 2.0)],

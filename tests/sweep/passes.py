@@ -50,6 +50,8 @@ def run_pass(folder, mode, pattern, seed, *, again):
 
 def sweep(samples, plain=None):
     """The endings of all changes of the samples or, given the plain endings, of just the same calls."""
+    if plain is None:
+        samples = _valid(samples)
     changes = {
         f"{sample}: {change.argument} {change.label}": change
         for sample, call in samples.items()
@@ -62,3 +64,9 @@ def sweep(samples, plain=None):
         if ending["end"] in DEATHS or (ending["end"] == "refused" and plain and plain[name]["end"] == "ok"):
             ending["call"] = str(changes[name].make())
     return endings
+
+
+def _valid(samples):
+    """Without those that torch rejects as they are: some need an accelerator, or cannot run in place."""
+    endings = run_all({name: next(changes_of(call)) for name, call in samples.items()})
+    return {name: call for name, call in samples.items() if endings[name].get("stage") != "forward"}
