@@ -13,7 +13,7 @@ from benchmarks.timing import best_times
 from tests.simdev import device as sim
 
 ELEMENTS = 256
-COPIES = 320
+COPIES = 256
 DEPTHS = (10, 10_000)
 
 
@@ -67,6 +67,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="how long to measure")
     parser.add_argument("--side-stream", action="store_true", help="copy on a stream other than the default")
     options = parser.parse_args()
+    sim.start()
     with torch.Stream("sim") if options.side_stream else nullcontext():
         times = measure(options.seconds)
     rows = [

@@ -17,10 +17,13 @@ bugs: dict[str, str] = {}
 """The first internal error of each rule. The tests fail unless this stays empty."""
 
 
-def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) -> Callable[..., Any]:
+def contain(
+    rule: str, check: Callable[..., Any], *, even_if_off: bool = False, bare: bool = False
+) -> Callable[..., Any]:
     """Wrap `check` as `run(args, kwargs, *leading)`, which calls `check(*leading, *args, **kwargs)`.
 
     A refusal is returned, not raised, so that its traceback ends at the user's line.
+    A bare check is spared the unpacking and the switch, and cannot refuse.
     """
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any], *leading: Any) -> Any:
@@ -37,7 +40,14 @@ def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) 
                 _log_bug(rule, error)
             return None
 
-    return dynamo.skip(run, and_callees=True)
+    def run_bare(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if policy_of(rule) != "off" and not is_tracing():
+            try:
+                check(args, kwargs, result)
+            except Exception as error:
+                _log_bug(rule, error)
+
+    return dynamo.skip(run_bare if bare else run, and_callees=True)
 
 
 def _does_not_bind(error: Exception) -> bool:

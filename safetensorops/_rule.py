@@ -38,6 +38,8 @@ class Guard:
     outcome: Outcome = Outcome.ANY
     core: bool = False
     """Whether it also runs without the native core."""
+    bare: bool = False
+    """For the hottest checks: it is called as `check(args, kwargs, result)`, with `__torch_function__` still on."""
     lingers_while: Callable[[], bool] | None = None
     """While this is true the guard stays attached, even with its rule off."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,10 +19,6 @@ _GETTERS = {
     torch.sparse_csc: _BY_COLUMNS,
     torch.sparse_bsc: _BY_COLUMNS,
 }
-
-nbytes_of: Callable[[Tensor], int] = (
-    attrgetter("nbytes") if hasattr(Tensor, "nbytes") else lambda tensor: tensor.numel() * tensor.element_size()
-)
 
 
 def parts_of(value: Any) -> list[Tensor]:

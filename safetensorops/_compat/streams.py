@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ DELAYS_PINNED_REUSE = {"cuda", "xpu"}
 """Backends whose copies tell torch's pinned allocator not to reuse a block before they have run."""
 
 
-class Backend(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Backend:
     """How to follow the work of one device."""
 
     current_stream: Callable[[], Stream]
@@ -123,7 +125,10 @@ def _pinned_allocator() -> int | None:
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    return bool(_unseen(tensor.is_pinned))
+    if not _count_modes():
+        return tensor.is_pinned()
+    with unobserved():
+        return tensor.is_pinned()
 
 
 def is_capturing(stream: Stream) -> bool:
@@ -142,13 +147,10 @@ def may_be_destroyed(stream: Stream) -> bool:
 def record_stream(tensor: Tensor, stream: Stream) -> None:
     """Keep the allocator from reusing a device tensor's memory before the stream's present work has run."""
     try:
-        _unseen(tensor.record_stream, stream)
+        if _count_modes():
+            with unobserved():
+                tensor.record_stream(stream)
+        else:
+            tensor.record_stream(stream)
     except RuntimeError:  # the backend has no such operator, or the memory is not from torch's allocator
         return
-
-
-def _unseen(operator: Callable[..., Any], *args: Any) -> Any:
-    if not _count_modes():
-        return operator(*args)
-    with unobserved():
-        return operator(*args)

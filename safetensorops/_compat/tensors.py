@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 TorchFunctionDisabled = torch._C.DisableTorchFunction
 is_tracing = torch._C._is_tracing
+is_function_mode_on = torch._C._is_torch_function_mode_enabled
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

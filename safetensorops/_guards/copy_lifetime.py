@@ -47,19 +47,20 @@ def _methods(names: str) -> list[str]:
 
 # freed-in-flight: every route that takes the flag. Module.to and the methods of other backends end in these.
 
+_CONVERSIONS = _methods("to cuda xpu mtia ipu type")
 _CROSSES = TRUE_FLAG & (on_device() | unstrided())
 
 
-@FREED_IN_FLIGHT.after(*_methods("to cuda xpu mtia ipu type"), when=TRUE_FLAG, outcome=Outcome.NOT_SELF, core=True)
-def track_conversion(result: Any, source: Tensor, /, *args: Any, non_blocking: Any = None, **rest: Any) -> None:
-    if non_blocking or is_non_blocking(args, rest):
-        track(source, result, True)
+@FREED_IN_FLIGHT.after(*_CONVERSIONS, when=TRUE_FLAG, outcome=Outcome.NOT_SELF, core=True, bare=True)
+def track_conversion(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    if kwargs.get("non_blocking") or is_non_blocking(args, kwargs):
+        track(args[0], result, True)
 
 
-@FREED_IN_FLIGHT.after("torch.Tensor.copy_", when=_CROSSES, core=True)
-def track_copy(_: Any, destination: Tensor, /, other: Any, non_blocking: Any = False, **rest: Any) -> None:
-    if non_blocking or is_non_blocking((), rest):
-        track(other, destination, False)
+@FREED_IN_FLIGHT.after("torch.Tensor.copy_", when=_CROSSES, core=True, bare=True)
+def track_copy(args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+    if kwargs.get("non_blocking") or is_non_blocking(args[2:], kwargs):
+        track(args[1] if len(args) > 1 else kwargs.get("other"), args[0], False)
 
 
 @FREED_IN_FLIGHT.after("torch.UntypedStorage.copy_", when=_CROSSES, core=True)
@@ -171,7 +172,7 @@ def _wait_before_growth(storage: UntypedStorage, asked: Geometry | None, tensor:
 
 def _wait_before_move(storage: UntypedStorage) -> None:
     # A source that is not held is one whose old block torch keeps until the copy has run.
-    copies = [copy for copy in LEDGER.sources.on(storage) if copy.held_bytes] + LEDGER.destinations.on(storage)
+    copies = [copy for copy in LEDGER.copies_on(storage) if copy.is_held or copy.arrives]
     if copies and (pending := LEDGER.wait_for(copies)) is not None:
         MOVED_IN_FLIGHT.repaired(
             f"a storage of {storage.nbytes()} bytes was about to move under a copy in flight, which was waited for",

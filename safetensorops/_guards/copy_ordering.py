@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from safetensorops import _access, _hooks
 from safetensorops._compat import catalog, storages, streams
 from safetensorops._compat.tensors import parse_to, storage_of, unobserved
-from safetensorops._hooks.triggers import TRUE_FLAG, on_device, on_host
+from safetensorops._hooks.triggers import TRUE_FLAG, Trigger, foreign, on_device, on_host, watched
 from safetensorops._ledger import LEDGER, arriving, in_flight
 from safetensorops._ledger.records import Copy
 from safetensorops._ledger.tracking import is_non_blocking
@@ -110,7 +110,7 @@ def wait_before_read(*args: Any, **kwargs: Any) -> None:
     if _runs_on_device(args, kwargs):
         read = [tensor for tensor in read if tensor.dim() == 0]  # the host passes these by value
     wholly = _is_selective(args)
-    copies = [copy for tensor in read for copy in LEDGER.destinations.meeting(tensor, wholly=wholly)]
+    copies = [copy for tensor in read for copy in LEDGER.copies_meeting(tensor, only_arriving=True, wholly=wholly)]
     _wait(EARLY_READ, copies, _NOT_ARRIVED)
 
 
@@ -129,13 +129,17 @@ def wait_before_copy_reads(destination: Tensor, /, other: Any, *_: Any, **__: An
 @EARLY_READ.before("torch._foreach_copy_", when=arriving(1, "src"))
 def wait_before_copies_read(self: Any, src: Any, *_: Any, **__: Any) -> None:
     read = [source for destination, source in _pairs(self, src) if destination.is_cpu]
-    _wait(EARLY_READ, [copy for source in read for copy in LEDGER.destinations.meeting(source)], _NOT_ARRIVED)
+    _wait(
+        EARLY_READ,
+        [copy for source in read for copy in LEDGER.copies_meeting(source, only_arriving=True)],
+        _NOT_ARRIVED,
+    )
 
 
 @EARLY_READ.before(*_STORAGE_READS, "torch._C.PyTorchFileWriter.write_record", when=arriving())
 def wait_before_storage_read(*args: Any, **_: Any) -> None:
     for storage in map(storages.untyped, args):
-        _wait(EARLY_READ, LEDGER.destinations.on(storage), _NOT_ARRIVED)
+        _wait(EARLY_READ, LEDGER.copies_on(storage, only_arriving=True), _NOT_ARRIVED)
 
 
 @EARLY_READ.before(_STORAGE_COPY, when=arriving(1, "src") & on_host(0))
@@ -154,8 +158,7 @@ _STILL_IN_USE = "a copy of {bytes} bytes was still to use the memory"
 
 
 def _wait_before_writing(tensors: list[Tensor], *, wholly: bool = False) -> None:
-    indexes = (LEDGER.sources, LEDGER.destinations)
-    copies = [copy for tensor in tensors for index in indexes for copy in index.meeting(tensor, wholly=wholly)]
+    copies = [copy for tensor in tensors for copy in LEDGER.copies_meeting(tensor, wholly=wholly)]
     _wait(OVERWRITTEN_IN_FLIGHT, copies, _STILL_IN_USE)
 
 
@@ -185,7 +188,7 @@ def wait_before_copies_write(self: Any, src: Any, *_: Any, **__: Any) -> None:
 def wait_before_storage_write(storage: UntypedStorage, /, *args: Any, **kwargs: Any) -> None:
     others = filter(None, map(storages.untyped, (*args, *kwargs.values())))
     if all(other.device.type == "cpu" for other in others):
-        _wait(OVERWRITTEN_IN_FLIGHT, LEDGER.sources.on(storage) + LEDGER.destinations.on(storage), _STILL_IN_USE)
+        _wait(OVERWRITTEN_IN_FLIGHT, LEDGER.copies_on(storage), _STILL_IN_USE)
 
 
 # exported-in-flight
@@ -193,30 +196,34 @@ def wait_before_storage_write(storage: UntypedStorage, /, *args: Any, **kwargs: 
 _exported: Watchlist[bool] = Watchlist()
 
 
+def _exposed(position: int = -1, keyword: str | None = None) -> Trigger:
+    return foreign(position, keyword) | watched(_exported.addresses, position, keyword)
+
+
 @EXPORTED_IN_FLIGHT.before("torch.Tensor.numpy", *catalog.DLPACK_EXPORTS)
 def wait_before_export(*args: Any, **kwargs: Any) -> None:
     for tensor in _access.inputs(args, kwargs):
         if (storage := storage_of(tensor)) is not None and tensor.is_cpu:
             _exported.put(storage, True)
-            copies = LEDGER.destinations.meeting(tensor) + LEDGER.sources.meeting(tensor)
+            copies = LEDGER.copies_meeting(tensor)
             _wait(EXPORTED_IN_FLIGHT, copies, "memory was exported while a copy of {bytes} bytes was still to use it")
 
 
-@EXPORTED_IN_FLIGHT.before(*_UPLOADS, when=TRUE_FLAG & on_host(0))
+@EXPORTED_IN_FLIGHT.before(*_UPLOADS, when=TRUE_FLAG & _exposed(0))
 def stage_conversion(source: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
     if is_non_blocking(args, kwargs) and _is_exposed(source) and _leaves_host(source, *args, **kwargs):
         return Followup(args=(_snapshot(source), *args))
     return None
 
 
-@EXPORTED_IN_FLIGHT.before("torch.Tensor.copy_", when=TRUE_FLAG & on_device(0))
+@EXPORTED_IN_FLIGHT.before("torch.Tensor.copy_", when=TRUE_FLAG & on_device(0) & _exposed(1, "other"))
 def stage_copy(destination: Tensor, /, other: Any, non_blocking: Any = False) -> Followup | None:
     if non_blocking and not destination.is_cpu and _is_exposed(other):
         return Followup(args=(destination, _snapshot(other), True), kwargs={})
     return None
 
 
-@EXPORTED_IN_FLIGHT.before("torch._foreach_copy_", when=TRUE_FLAG & on_device())
+@EXPORTED_IN_FLIGHT.before("torch._foreach_copy_", when=TRUE_FLAG & on_device() & _exposed())
 def stage_copies(self: Any, src: Any, non_blocking: Any = False) -> Followup | None:
     pairs = _pairs(self, src)
     if not non_blocking or len(pairs) != len(src):
@@ -230,7 +237,7 @@ def _is_exposed(source: Any) -> bool:
     storage = storage_of(source)
     if type(source) is not Tensor or storage is None or not source.is_cpu or source.requires_grad or LEDGER.captures:
         return False
-    if LEDGER.destinations.meeting(source):
+    if LEDGER.copies_meeting(source, only_arriving=True):
         return False  # its data is still on its way, ahead of this copy in the stream
     return bool(_exported.get(storage)) or storages.allocator_of(storage) == 0
 

@@ -7,11 +7,21 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from safetensorops._hooks import core, selftest, wrapped
-from safetensorops._hooks.core import AddressSet, call_as, current_operation
+from safetensorops._hooks.core import AddressSet, call_as, current_operation, describe_copy
 from safetensorops._hooks.handlers import Hook
 from safetensorops._hooks.triggers import ALWAYS, Trigger
 
-__all__ = ["AddressSet", "Backend", "Plan", "activate", "backend", "call_as", "current_operation", "prepare"]
+__all__ = [
+    "AddressSet",
+    "Backend",
+    "Plan",
+    "activate",
+    "backend",
+    "call_as",
+    "current_operation",
+    "describe_copy",
+    "prepare",
+]
 
 
 class Backend(NamedTuple):

@@ -46,3 +46,11 @@ call_as: Callable[..., Any] = native.call_as if native else _call_as
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
 AddressSet: Callable[[], Any] = native.AddressSet if native else set
+
+
+def _no_description(source: Any, destination: Any) -> None:
+    return None
+
+
+describe_copy: Callable[[Any, Any], Any] = native.describe_copy if native else _no_description
+"""In one call, what several of torch's getters would say of a copy's ends. None unless the case is simple."""

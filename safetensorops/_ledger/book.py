@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
+
+from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._compat import storages, streams
 from safetensorops._compat.streams import Backend, Event, Stream
-from safetensorops._ledger.records import Batch, Copy, Index, Lane
+from safetensorops._compat.tensors import storage_of
+from safetensorops._ledger.cap import find_orphans
+from safetensorops._ledger.records import Batch, Copy, Entry, Index, Lane
+from safetensorops._ledger.regions import Region
 
 BATCH_BYTES = 1 << 20
-BATCH_COPIES = 32
+BATCH_COPIES = 64
 OWN_EVENTS = 4
 """While fewer events than this are out, each copy gets its own: a training step has only a few copies."""
 
@@ -28,10 +33,10 @@ class Ledger:
     """Copies leave here only when their stream is known to have passed them."""
 
     def __init__(self, cap: int) -> None:
-        self.cap = cap
+        self.cap, self._large_size = cap, cap >> 4
         self.is_exact = False
         """Whether every copy gets an event of its own."""
-        self.sources, self.destinations = Index(), Index()
+        self.sources, self.destinations = Index(arrives=False), Index(arrives=True)
         self.busy = _hooks.AddressSet()
         """Has members while any copy is in flight, for triggers to see."""
         self.large = _hooks.AddressSet()
@@ -51,26 +56,25 @@ class Ledger:
     def is_busy(self) -> bool:
         return bool(self._lanes or self.captures)
 
-    def add(self, copy: Copy, nbytes: int, backend: Backend, stream: Stream) -> None:
+    def add(self, entry: Entry, nbytes: int, backend: Backend, stream: Stream) -> None:
         """Enter a copy that has just been queued on `stream`, and whose entry holds `nbytes`."""
         if self.captures and streams.is_capturing(stream):
             return  # it has gone into a graph, whose owner must keep the memory alive
-        index, address = copy.index, copy.address
+        index, address, weight = entry[0], entry[1], entry[2] + _COPY_WEIGHT
         with self._lock:
             lane = self._lanes.get(stream) or self._open_lane(backend, stream)
-            copy.batch = batch = lane.open
-            weight = copy.length + _COPY_WEIGHT
-            if address in index.copies:
-                index.copies[address][copy] = None
+            counts = index.counts
+            if address in counts:
+                counts[address] += 1
             else:
-                index.copies[address] = {copy: None}
+                counts[address] = 1
                 index.addresses.add(address)
                 weight += nbytes
                 self._allowance -= nbytes
-                if nbytes > self.cap >> 4:
+                if nbytes > self._large_size:
                     self.large.add(address)
                     self._large.add(address)
-            batch.copies.append(copy)
+            lane.open.entries.append(entry)
             lane.room -= weight
             if lane.room > 0 and self._allowance >= 0 and not self.is_exact:
                 return
@@ -79,13 +83,30 @@ class Ledger:
             finished = self._poll() if weight > BATCH_BYTES or self._events_out > OWN_EVENTS else None
         del finished
         if self._allowance < 0:
-            self._allowance = max(self.cap - self._enforce_cap() - nbytes, self.cap >> 4)
+            self._allowance = max(self.cap - self._enforce_cap() - nbytes, self._large_size)
+
+    def copies_on(self, storage: UntypedStorage | None, *, only_arriving: bool = False) -> list[Copy]:
+        """The copies in flight that use a storage."""
+        if storage is None:
+            return []
+        address = storages.address(storage)
+        indexes = [self.destinations] if only_arriving else [self.sources, self.destinations]
+        with self._lock:
+            return [copy for index in indexes for copy in self._find(index, address) if not copy.is_stale]
+
+    def copies_meeting(self, tensor: Tensor, *, only_arriving: bool = False, wholly: bool = False) -> list[Copy]:
+        """Those that cover some of a tensor's memory, or all of it."""
+        copies = self.copies_on(storage_of(tensor), only_arriving=only_arriving)
+        if not copies or not tensor.numel():
+            return []
+        region, test = Region.of(tensor), Region.contains if wholly else Region.overlaps
+        return [copy for copy in copies if test(copy.region, region)]
 
     def seal(self) -> None:
         """Put an event behind every copy, so that any later point in a stream vouches for it."""
         with self._lock:
             for lane in list(self._lanes.values()):
-                if lane.open.copies and not self.captures:
+                if lane.open.entries and not self.captures:
                     self._seal(lane)
 
     def release_finished(self) -> None:
@@ -103,8 +124,8 @@ class Ledger:
         with self._lock:
             last_batches: dict[Lane, Batch] = {}
             for copy in copies:
-                if (batch := copy.batch).copies:
-                    proven = copy if _is_surely_pending(copy) else proven
+                if (batch := copy.batch).entries:
+                    proven = copy if copy.is_surely_pending else proven
                     if batch.number >= last_batches.get(batch.lane, batch).number:
                         last_batches[batch.lane] = batch
         waited = [self._wait(batch) for batch in last_batches.values()]
@@ -115,28 +136,28 @@ class Ledger:
 
     def _drain(self) -> None:
         with self._lock:
-            newest = [lane.open if lane.open.copies else lane.sealed[-1] for lane in self._lanes.values()]
+            newest = [lane.open if lane.open.entries else lane.sealed[-1] for lane in self._lanes.values()]
         for batch in newest:
             self._wait(batch)
 
-    def _enforce_cap(self, among: Iterable[int] = ()) -> int:
+    def make_room(self) -> None:
+        """Enforce the cap on the large storages alone, which is quick enough to do before an allocation."""
+        self._enforce_cap(only_large=True)
+
+    def _enforce_cap(self, *, only_large: bool = False) -> int:
         """Wait for the oldest copies until what only we keep alive fits the cap. Returns its size.
 
         Memory that the program still has does not count, since holding it costs nothing.
         """
         self.release_finished()
         with self._lock:
-            orphans = self._orphans(among or [*self.sources.copies, *self.destinations.copies])
+            orphans = find_orphans(self._batches(), self._large if only_large else None)
         total = sum(nbytes for nbytes, _ in orphans)
-        for nbytes, batches in sorted(orphans, key=lambda orphan: _age(orphan[1][0])):
+        for nbytes, batches in orphans:
             if total <= self.cap or not all(map(self._wait, batches)):
                 break
             total -= nbytes
         return total
-
-    def make_room(self) -> None:
-        """Enforce the cap on the large storages alone, which is quick however many copies are in flight."""
-        self._enforce_cap(list(self._large))
 
     def begin_capture(self, graph: object) -> bool:
         """False if this graph is already being captured."""
@@ -156,10 +177,10 @@ class Ledger:
         if self._lanes or self._pools:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._lanes, self._pools)))
         for index in (self.sources, self.destinations):
-            for address in index.copies:
+            for address in index.counts:
                 index.addresses.discard(address)
                 self.large.discard(address)
-            index.copies = {}
+            index.counts = {}
         for lane in self._lanes.values():
             self.busy.discard(id(lane))
         self._start_afresh()
@@ -167,7 +188,7 @@ class Ledger:
     def _wait(self, batch: Batch) -> bool:
         """Wait without the lock, so that other threads can go on copying. False if waiting is not allowed."""
         with self._lock:
-            if not batch.copies:
+            if not batch.entries:
                 return True
             if not self._may_ask():
                 return False
@@ -218,20 +239,20 @@ class Ledger:
         has_room = self._events_out >= OWN_EVENTS and not streams.may_be_destroyed(stream)
         lane.room = BATCH_BYTES if has_room else 0
 
-    def _poll(self) -> list[list[Copy]]:
+    def _poll(self) -> list[list[Entry]]:
         """Take out the finished copies. Their memory is freed when the caller drops them."""
-        finished: list[list[Copy]] = []
+        finished: list[list[Entry]] = []
         if not self._may_ask():
             return finished
         try:
             for lane in list(self._lanes.values()):
-                is_idle = bool(lane.open.copies) and lane.stream.query()
+                is_idle = bool(lane.open.entries) and lane.stream.query()
                 if is_idle:
                     lane.close()
                     self._events_out += 1
                 while lane.sealed and (is_idle or (event := lane.sealed[0].event) is None or event.query()):
                     finished.append(self._release(lane.sealed.popleft()))
-                if not (lane.sealed or lane.open.copies):
+                if not (lane.sealed or lane.open.entries):
                     self._close_lane(lane)
         except RuntimeError:  # as in _wait
             pass
@@ -242,55 +263,38 @@ class Ledger:
         self.busy.discard(id(lane))
         del lane.open.lane  # or the two would wait for the cycle collector
 
-    def _release(self, batch: Batch) -> list[Copy]:
-        copies, batch.copies = batch.copies, []
-        for copy in copies:
-            index, address = copy.index, copy.address
-            on_storage = index.copies[address]
-            del on_storage[copy]
-            if not on_storage:
-                del index.copies[address]
+    def _release(self, batch: Batch) -> list[Entry]:
+        entries, batch.entries = batch.entries, []
+        for entry in entries:
+            index, address = entry[0], entry[1]
+            if count := index.counts.pop(address) - 1:
+                index.counts[address] = count
+            else:
                 index.addresses.discard(address)
-                if address in self._large:
-                    self._large.discard(address)
-                    self.large.discard(address)
+        if self._large:
+            for address in [
+                a for a in self._large if a not in self.sources.counts and a not in self.destinations.counts
+            ]:
+                self._large.discard(address)
+                self.large.discard(address)
         self._events_out -= 1
         pool = self._pools[batch.lane.backend]
         # An event that another thread is about to wait for must not be recorded again.
         if batch.event is not None and not self._waits and len(pool) < _POOLED_EVENTS:
             pool.append(batch.event)
-        return copies
+        return entries
 
-    def _orphans(self, addresses: Iterable[int]) -> list[tuple[int, list[Batch]]]:
-        """Per storage that only the ledger keeps alive, its size and the batches that hold it."""
-        found = []
-        for address in set(addresses):
-            copies = [
-                copy for index in (self.sources, self.destinations) for copy in index.at(address) if copy.held_bytes
-            ]
-            if copies and _is_orphan(copies):
-                found.append((copies[0].held_bytes, list(dict.fromkeys(copy.batch for copy in copies))))
-        return found
+    def _batches(self) -> Iterator[Batch]:
+        """In each stream's order."""
+        for lane in list(self._lanes.values()):
+            yield from lane.sealed
+            yield lane.open
 
-
-def _age(batch: Batch) -> int:
-    return batch.number - (batch.lane.sealed[0].number if batch.lane.sealed else batch.number)
-
-
-def _is_surely_pending(copy: Copy) -> bool:
-    """Just after a poll: an event that directly follows the copy is pending, or one that precedes it."""
-    batch = copy.batch
-    return (batch.is_tight and batch.copies[-1] is copy) or _age(batch) > 0
-
-
-def _is_orphan(copies: list[Copy]) -> bool:
-    """Whether nothing but these copies keeps their storage alive. True where the release cannot tell."""
-    owner = next((copy.owner for copy in copies if copy.owner is not None), None)
-    storage: Any = copies[0].storage
-    users = storages.use_count(storage)
-    if users is None or not storages.OBJECTS_LAST:
-        return True
-    # Two references are made here: a variable, and the argument of getrefcount.
-    if owner is None:
-        return users == 1 and sys.getrefcount(storage) <= len(copies) + 2
-    return users == 2 and sys.getrefcount(owner) <= len(copies) + 2
+    def _find(self, index: Index, address: int) -> Iterator[Copy]:
+        found = (
+            Copy(*entry, batch=batch, is_last=entry is batch.entries[-1])
+            for batch in self._batches()
+            for entry in batch.entries
+            if entry[1] == address and entry[0] is index
+        )
+        return islice(found, index.counts.get(address, 0))

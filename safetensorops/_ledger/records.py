@@ -1,50 +1,64 @@
-"""What the ledger writes down. Every tracked copy passes through here, so these classes are kept bare."""
+"""What the ledger writes down."""
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
+from dataclasses import KW_ONLY, dataclass
 from types import CodeType
+from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from safetensorops._compat import storages
 from safetensorops._compat.streams import Backend, Event, Stream
-from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks import AddressSet
 from safetensorops._ledger.regions import Axes, Region
 
+Entry = tuple["Index", int, int, int, Axes, Any, Tensor | None, CodeType | None, int]
+"""The positional fields of a Copy. Every copy makes one of these, which costs a fifth of what an object would."""
 
+
+@dataclass(slots=True, eq=False)
 class Copy:
-    """The host end of one copy. Its maker sets the fields: a constructor would cost more than they do."""
-
-    __slots__ = ("address", "axes", "batch", "code", "index", "instruction", "length", "owner", "start", "storage")
+    """The host end of one copy in flight."""
 
     index: Index
     address: int
-    storage: UntypedStorage | weakref.ref[UntypedStorage]
-    """Weak where torch itself keeps the memory from being reused."""
+    length: int
+    start: int
+    axes: Axes
+    storage: Any
+    """The storage, or a weak reference to it where torch itself keeps the memory from being reused."""
     owner: Tensor | None
     """A tensor whose death might unregister the memory."""
-    start: int
-    length: int
-    axes: Axes
     code: CodeType | None
     instruction: int
+    _: KW_ONLY
     batch: Batch
+    is_last: bool = False
+
+    @property
+    def arrives(self) -> bool:
+        return self.index.arrives
 
     @property
     def region(self) -> Region:
         return Region(self.start, self.length, self.axes)
 
     @property
-    def held_bytes(self) -> int:
-        return 0 if isinstance(self.storage, weakref.ref) else self.storage.nbytes()
+    def is_held(self) -> bool:
+        return not isinstance(self.storage, weakref.ref)
 
     @property
     def is_stale(self) -> bool:
         """Its storage has died, and another may have the address."""
-        return isinstance(self.storage, weakref.ref) and self.storage() is None
+        return not self.is_held and self.storage() is None
+
+    @property
+    def is_surely_pending(self) -> bool:
+        """To be asked just after a poll: an event that directly follows it is pending, or one that precedes it."""
+        sealed = self.batch.lane.sealed
+        return (self.batch.is_tight and self.is_last) or (bool(sealed) and sealed[0] is not self.batch)
 
     @property
     def place(self) -> str | None:
@@ -56,37 +70,24 @@ class Copy:
 
 
 class Index:
-    """The copies in one direction, by the address of their host storage."""
+    """The host storages of the copies in one direction, and how many copies use each."""
 
-    __slots__ = ("addresses", "copies")
+    __slots__ = ("addresses", "arrives", "counts")
 
-    def __init__(self) -> None:
-        self.addresses = AddressSet()
-        self.copies: dict[int, dict[Copy, None]] = {}
-
-    def at(self, address: int) -> list[Copy]:
-        return [copy for copy in list(self.copies.get(address, ())) if not copy.is_stale]
-
-    def on(self, storage: UntypedStorage | None) -> list[Copy]:
-        return [] if storage is None else self.at(storages.address(storage))
-
-    def meeting(self, tensor: Tensor, *, wholly: bool = False) -> list[Copy]:
-        """The copies that cover some of a tensor's memory, or all of it."""
-        copies = self.on(storage_of(tensor))
-        if not copies or not tensor.numel():
-            return []
-        region, test = Region.of(tensor), Region.contains if wholly else Region.overlaps
-        return [copy for copy in copies if test(copy.region, region)]
+    def __init__(self, *, arrives: bool) -> None:
+        self.arrives = arrives
+        self.counts: dict[int, int] = {}
+        self.addresses = AddressSet()  # the same keys, for triggers to see
 
 
 class Batch:
     """Consecutive copies on one stream, which one event covers once the batch is sealed."""
 
-    __slots__ = ("copies", "event", "is_tight", "lane", "number")
+    __slots__ = ("entries", "event", "is_tight", "lane", "number")
 
     def __init__(self, lane: Lane, number: int) -> None:
         self.lane, self.number = lane, number
-        self.copies: list[Copy] = []  # emptied on release
+        self.entries: list[Entry] = []  # emptied on release
         self.event: Event = None
         self.is_tight = False  # whether the event directly follows the last copy
 

@@ -15,7 +15,7 @@ Axes = tuple[tuple[int, int], ...]
 
 class Region(NamedTuple):
     start: int
-    """The address of the first byte."""
+    """The offset of the first byte in the storage."""
     length: int
     """The number of bytes in each unbroken run."""
     axes: Axes = ()
@@ -23,16 +23,17 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Region:
-        if tensor.is_contiguous():
-            return cls(tensor.data_ptr(), tensor.numel() * tensor.element_size())
         itemsize = length = tensor.element_size()
+        start = int(tensor.storage_offset()) * itemsize
+        if tensor.is_contiguous():
+            return cls(start, tensor.numel() * itemsize)
         axes = []
         for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
             if stride * itemsize <= length:
                 length += stride * itemsize * (size - 1)
             elif size > 1:
                 axes.append((stride * itemsize, size - 1))
-        return cls(tensor.data_ptr(), length, tuple(axes))
+        return cls(start, length, tuple(axes))
 
     @property
     def stop(self) -> int:

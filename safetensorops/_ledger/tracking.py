@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
+from sys import _getframe
 from types import FrameType
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 from torch import Tensor
 
 from safetensorops import _hooks
 from safetensorops._compat import storages, streams
-from safetensorops._compat.parts import nbytes_of, parts_of
-from safetensorops._compat.streams import backend_of
+from safetensorops._compat.parts import parts_of
+from safetensorops._compat.streams import Backend, Stream, backend_of
+from safetensorops._compat.tensors import TorchFunctionDisabled, is_function_mode_on, is_real
+from safetensorops._hooks import describe_copy
 from safetensorops._ledger import LEDGER
-from safetensorops._ledger.records import Copy, Index
-from safetensorops._ledger.regions import Region
+from safetensorops._ledger.regions import Axes, Region
 from safetensorops._places import user_frame
 
 ONE_STREAM = _hooks.AddressSet()
@@ -26,6 +28,7 @@ ONE_STREAM.add(id(ONE_STREAM))
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CALLER_DEPTH = 4  # above _hold are track, a check, its containment, and then whoever called torch
 _user_files: set[str] = set()
+_backends: dict[int, Backend | None] = {}  # by the native core's code for the device
 
 
 def notice_switch() -> None:
@@ -43,53 +46,75 @@ def is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def track(source: Any, destination: Any, is_fresh: bool) -> None:
-    """Protect both ends of a copy that has just been queued. A fresh destination was allocated for it."""
-    if type(source) in _PLAIN_TYPES and type(destination) in _PLAIN_TYPES:
-        try:
-            if source.is_cpu:
-                return _hold(source, LEDGER.sources, destination, not is_fresh)
-            if destination.is_cpu:
-                return _hold(destination, LEDGER.destinations, source, True)
-        except RuntimeError:  # it has no storage: it is sparse, or wrapped by a transform
-            pass
-    return _track_parts(source, destination, is_fresh)
+    """Protect both ends of a copy that has just been queued. A fresh destination was allocated for it.
+
+    Nearly every copy takes the first path, on which each call shows in the benchmark.
+    """
+    if (
+        type(source) in _PLAIN_TYPES
+        and type(destination) in _PLAIN_TYPES
+        and (description := describe_copy(source, destination)) is not None
+        and not is_function_mode_on()
+    ):
+        arrives, device, address, nbytes, start, length = description
+        host, other = (destination, source) if arrives else (source, destination)
+        if device not in _backends:
+            _backends[device] = backend_of(other.device)
+        if (backend := _backends[device]) is not None:
+            stream = backend.current_stream()
+            if (arrives or not is_fresh) and (stream.stream_id or not ONE_STREAM):
+                _share(other, stream)
+            _hold(host, arrives, address, nbytes, start, length, (), backend, stream)
+    else:
+        with TorchFunctionDisabled():
+            _track_parts(source, destination, is_fresh)
 
 
 def _track_parts(source: Any, destination: Any, is_fresh: bool) -> None:
-    """The general case: storages, subclasses, sparse and wrapped tensors, and copies without a host end."""
+    """The general case: storages, subclasses, sparse, wrapped and scattered tensors, and copies between devices."""
     sources, destinations = parts_of(source), parts_of(destination)
-    for parts, index, far_parts, far_end in (
-        (sources, LEDGER.sources, destinations, destination),
-        (destinations, LEDGER.destinations, sources, source),
+    for arrives, parts, far_parts, far_end in (
+        (False, sources, destinations, destination),
+        (True, destinations, sources, source),
     ):
         # Some backends have sparse tensors but do not show their parts.
-        far_parts = far_parts or ([far_end] if type(far_end) in _PLAIN_TYPES else [])
-        other = next((part for part in far_parts if not part.is_cpu), None)
+        far_parts = far_parts or ([far_end] if is_real(far_end) else [])
+        far_device = next((part.device for part in far_parts if not part.is_cpu), None)
         for part in parts:
-            if part.is_cpu and other is not None:
-                _hold(part, index, other, False)
-            elif not (is_fresh and parts is destinations) and (backend := backend_of(part.device)) is not None:
-                _share(part, backend.current_stream())
+            device = far_device if part.is_cpu else part.device
+            if device is None or (backend := backend_of(device)) is None or not part.numel():
+                continue
+            stream = backend.current_stream()
+            if part.is_cpu:
+                storage = part.untyped_storage()
+                _hold(part, arrives, storages.address(storage), storage.nbytes(), *Region.of(part), backend, stream)
+            elif not (arrives and is_fresh) and (stream.stream_id or not ONE_STREAM):
+                _share(part, stream)
 
 
-def _share(tensor: Tensor, stream: streams.Stream) -> None:
+def _share(tensor: Tensor, stream: Stream) -> None:
     """Device memory is never held: its allocator is told of the stream instead."""
-    if (stream.stream_id or not ONE_STREAM) and not (LEDGER.captures and streams.is_capturing(stream)):
+    if not (LEDGER.captures and streams.is_capturing(stream)):
         streams.record_stream(tensor, stream)
 
 
-def _hold(host: Tensor, index: Index, other: Tensor, shares_other: bool) -> None:
-    """Every tracked copy takes this path, on which each call of torch shows in the benchmark."""
-    backend = backend_of(other.device)
-    if backend is None:
+def _hold(
+    host: Tensor,
+    arrives: bool,
+    address: int,
+    nbytes: int,
+    start: int,
+    length: int,
+    axes: Axes,
+    backend: Backend,
+    stream: Stream,
+) -> None:
+    try:
+        storage: Any = host.untyped_storage()
+    except RuntimeError:  # it is wrapped by a transform
         return
-    storage, start, stream = host.untyped_storage(), host.data_ptr(), backend.current_stream()
-    if shares_other:
-        _share(other, stream)
-
-    copy = Copy()
     if backend.pinned_allocator and storages.allocator_of(storage) == backend.pinned_allocator:
-        copy.storage, copy.owner, nbytes = weakref.ref(storage), None, 0
+        storage, owner, nbytes = weakref.ref(storage), None, 0
     elif backend.stages_pageable and not streams.is_pinned(host):
         return
     else:
@@ -97,27 +122,24 @@ def _hold(host: Tensor, index: Index, other: Tensor, shares_other: bool) -> None
         owner = host._base
         if owner is None:
             owner = host
-        copy.owner = owner if weakref.getweakrefcount(owner) and not owner.requires_grad else None
-        copy.storage, nbytes = storage, storage.nbytes()
-    copy.index, copy.address = index, storages.address(storage)
-    if host.is_contiguous():
-        copy.start, copy.length, copy.axes = start, nbytes_of(host), ()
-    else:
-        copy.start, copy.length, copy.axes = Region.of(host)
+        if not getweakrefcount(owner) or owner.requires_grad:
+            owner = None
 
     try:
-        frame: FrameType | None = sys._getframe(_CALLER_DEPTH)
+        frame: FrameType | None = _getframe(_CALLER_DEPTH)
     except ValueError:
         frame = None
-    if frame is None or frame.f_code.co_filename not in _user_files:
-        frame = _find_user()
-    copy.code, copy.instruction = (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
-    if start:  # an empty or a functional tensor has no memory
-        LEDGER.add(copy, nbytes, backend, stream)
+    if frame is not None and (code := frame.f_code).co_filename in _user_files:
+        instruction = frame.f_lasti
+    else:
+        code, instruction = _find_caller()
+    index = LEDGER.destinations if arrives else LEDGER.sources
+    LEDGER.add((index, address, length, start, axes, storage, owner, code, instruction), nbytes, backend, stream)
 
 
-def _find_user() -> FrameType | None:
+def _find_caller() -> tuple[Any, int]:
     frame = user_frame()
-    if frame is not None:
-        _user_files.add(frame.f_code.co_filename)
-    return frame
+    if frame is None:
+        return None, 0
+    _user_files.add(frame.f_code.co_filename)
+    return frame.f_code, frame.f_lasti

@@ -1,6 +1,6 @@
 """`sim`, a simulated accelerator whose queued work runs only when told to.
 
-Importing `tests.simdev.device` makes it the process's accelerator for good, so only child processes do that.
+`device.start()` makes it the process's accelerator for good, so only child processes do that.
 """
 
 import hashlib
@@ -10,18 +10,19 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from filelock import FileLock
 
 SOURCES = Path(__file__).with_name("native")
 BUILDS = Path(__file__).resolve().parents[2] / "build" / "simdev"
 
-
-def why_unavailable():
-    """Why this torch cannot have the device, or None. A missing compiler is no such reason: the build fails."""
-    if not (Path(torch.__file__).parent / "include/ATen/core/GraphImplInterface.h").exists():
-        return f"torch {torch.__version__} lacks the C++ interfaces that the simulated device implements"
-    return None
+# A missing compiler is no reason to skip: then the build fails.
+needed = pytest.mark.skipif(
+    not (Path(torch.__file__).parent / "include/ATen/core/GraphImplInterface.h").exists()
+    and not torch.__version__.startswith("2.13."),
+    reason="this torch lacks the C++ interfaces that the simulated device implements",
+)
 
 
 @cache

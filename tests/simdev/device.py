@@ -1,4 +1,4 @@
-"""Importing this registers the device `sim`. The rest of the module controls it."""
+"""Starts the device `sim`, and controls it."""
 
 import ctypes
 import types
@@ -29,12 +29,19 @@ def _device_module():
     return module
 
 
-_library = ctypes.PyDLL(str(build()))
-_library.sim_start.restype = ctypes.POINTER(State)
-torch.utils.rename_privateuse1_backend("sim")
-state = _library.sim_start().contents
-torch._register_device_module("sim", _device_module())
-torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+_library = state = None
+
+
+def start():
+    """Make `sim` this process's accelerator, which cannot be undone."""
+    global _library, state
+    if _library is None:
+        _library = ctypes.PyDLL(str(build()))
+        _library.sim_start.restype = ctypes.POINTER(State)
+        torch.utils.rename_privateuse1_backend("sim")
+        state = _library.sim_start().contents
+        torch._register_device_module("sim", _device_module())
+        torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
 
 def run():

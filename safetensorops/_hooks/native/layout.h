@@ -125,5 +125,6 @@ static inline bool storage_is_on_host(const StorageImpl *storage)
 
 PyObject *layout_set(PyObject *module, PyObject *args, PyObject *kwargs);
 PyObject *layout_describe(PyObject *module, PyObject *tensor);
+PyObject *layout_describe_copy(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif

@@ -14,6 +14,9 @@ static PyMethodDef functions[] = {
      "Tell the triggers where tensors keep their geometry. Without arguments, forget it."},
     {"describe", layout_describe, METH_O,
      "What the triggers read from a tensor: ([geometry], itemsize, use count, has allocator)."},
+    {"describe_copy", (PyCFunction)(AnyFunction)layout_describe_copy, METH_FASTCALL,
+     "For a copy with a contiguous host end: (whether that is the destination, a code for the other end's device, "
+     "the host storage's address and size, the tensor's offset and length in bytes). None for any other copy."},
     {NULL, NULL, 0, NULL},
 };
 
