@@ -28,6 +28,7 @@ _LINGERING = [(rule, guard) for rule in RULES.values() for guard in rule.guards 
 
 _wanted: frozenset[str] = frozenset()
 _lingering: frozenset[Guard] = frozenset()
+_is_half_switched = False  # as a child finds it that was forked during another thread's switch
 _announced: set[str] = set()
 
 on_idle: Callable[[], None] = lambda: None  # noqa: E731
@@ -36,19 +37,20 @@ on_idle: Callable[[], None] = lambda: None  # noqa: E731
 
 def switch(wanted: frozenset[str]) -> None:
     """Make exactly these rules' hooks active, and any that must linger. All or nothing."""
-    global _wanted, _lingering
+    global _wanted, _lingering, _is_half_switched
     lingering = frozenset(
         guard for rule, guard in _LINGERING if rule.name not in wanted and guard.lingers_while and guard.lingers_while()
     )
-    if wanted == _wanted and lingering == _lingering:
+    if wanted == _wanted and lingering == _lingering and not _is_half_switched:
         return
-    plan = _plan(wanted, lingering)
+    plan, _is_half_switched = _plan(wanted, lingering), True
     try:
         _hooks.activate(plan)
     except BaseException:
         _hooks.activate(_plan(_wanted, _lingering))
         raise
     changed, _wanted, _lingering = wanted ^ _wanted, wanted, lingering
+    _is_half_switched = False
     for name in changed:
         if (on_switch := RULES[name].on_switch) and why_inactive(name) is None:
             _hooks.call_as(name, contain(name, on_switch, even_if_off=True), (name in wanted,), {})

@@ -171,7 +171,8 @@ def _wrap_generator(function: Callable[..., Any], options: Options) -> Callable[
             return (yield from body)
         del args, kwargs
         # Values pass through a list and are popped, so that this frame keeps no batch or exception alive.
-        scope, resume, passing = _Resumption(options), body.send, cast(list[Any], [None])
+        passing: list[Any] = [None]
+        scope, resume = _Resumption(options), body.send
         while True:
             try:
                 with scope:

@@ -157,7 +157,7 @@ def fx_finds_the_same_targets():
 def make_fx_records_the_same_graph():
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return [make_fx(Pools(), tracing_mode=mode)(image()).code for mode in ("real", "symbolic")]
+    return [make_fx(Pools().layers, tracing_mode=mode)(image()).code for mode in ("real", "fake", "symbolic")]
 
 
 @program_if(hasattr(torch, "export"))

@@ -54,7 +54,7 @@ def _attach() -> bool:
         import torch
 
         _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", torch._utils.is_compiling)
-        _eval_frame = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+        _eval_frame = torch._C._dynamo.eval_frame
         for code, and_callees in _skipped.copy().items():
             _mark(code, and_callees)
     return _eval_frame is not None

@@ -25,7 +25,7 @@ _running = _Running()
 class _Patch:
     """One wrapper over one attribute. Without handlers it only delegates."""
 
-    is_finalizing = sys.is_finalizing  # by then this module's globals may be gone
+    is_finalizing = staticmethod(sys.is_finalizing)  # by then this module's globals may be gone
 
     def __init__(self, target: Target) -> None:
         self.target = target

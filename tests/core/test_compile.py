@@ -51,7 +51,7 @@ def broken(x):
     y.set_(torch.ones(4))
     y.data = torch.from_numpy(torch.ones(4).numpy())
     dynamo.graph_break()
-    y.share_memory_()
+    torch.empty(0).untyped_storage().resize_(16)
     return y * x.sum()
 
 

@@ -216,7 +216,7 @@ def assert_child_is_guarded():
         status = 1
         try:
             signal.alarm(60)
-            install(strict=True)
+            install()
             train_correctly()
             status = int(not is_refused())
             uninstall()
@@ -245,6 +245,30 @@ def fork_while_locks_are_held():
 
 def test_fork_while_another_thread_holds_our_locks():
     succeeds(fork_while_locks_are_held)
+
+
+def fork_in_the_middle_of_a_switch():
+    torch.set_num_threads(1)
+    activate, inside, forked = _hooks.activate, threading.Event(), threading.Event()
+
+    def pausing(plan):
+        activate(plan)
+        _hooks.activate = activate
+        inside.set()
+        forked.wait()
+
+    install()
+    _hooks.activate = pausing
+    with busy_threads(uninstall):
+        inside.wait()
+        try:
+            assert_child_is_guarded()
+        finally:
+            forked.set()
+
+
+def test_fork_while_another_thread_is_switching_the_guards_off():
+    succeeds(fork_in_the_middle_of_a_switch)
 
 
 def fork_under_load(times):
