@@ -11,24 +11,13 @@ import safetensorops
 from benchmarks import faults, steps
 from benchmarks.markdown import duration, ratio
 from benchmarks.setups import CONTROL, DEFAULT, PLAIN, SETUPS
+from benchmarks.simulation import why_no_device
 from benchmarks.timing import best_times, fastest_call
-from tests import simdev
 from tests.isolation import isolated
 
 FAULTS = (faults.failed_resize, faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool)
 COLUMN = 46
 STEPS = 200
-
-
-def why_no_device():
-    """Build the simulated device, or say why that cannot be done."""
-    try:
-        reason = simdev.why_unavailable()
-        if reason is None:
-            simdev.build()
-    except RuntimeError as error:
-        reason = str(error).splitlines()[0]
-    return reason
 
 
 def verdict(ending):

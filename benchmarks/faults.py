@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from tests.simdev import device
+
 
 def failed_resize():
     """A resize that fails keeps its new shape"""
@@ -26,8 +28,7 @@ def borrowed_data():
 
 def dropped_transfer():
     """The result of an asynchronous copy is dropped (on a simulated device)"""
-    from tests.simdev import device
-
+    device.start()
     device.state.pins_results = False
     torch.ones(4096, device="sim").to(torch.tensor(0.0), non_blocking=True)
     device.run()
