@@ -24,7 +24,7 @@ class HookTrial(NamedTuple):
     fired: int
     silent: list[str]
     untried: int
-    """Methods of a class that cannot be instantiated here, such as an absent device's stream, or that wrapt cannot reach."""
+    """Methods that wrapt cannot reach, or whose class cannot be instantiated here, as with an absent device."""
 
 
 class _Intercepted(BaseException):

@@ -1,0 +1,70 @@
+"""Print what findings cost: to repeat one, and to merge the reports of a large job."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from benchmarks.markdown import duration, table
+from benchmarks.setups import installed
+from benchmarks.timing import best_times, fastest_call
+from safetensorops._reports.reader import Report
+
+REPEATS = 1_000_000
+RANKS = 1000
+PLACES = 10
+
+
+def unsafe():
+    torch.nn.AdaptiveAvgPool1d(-1)
+
+
+@contextmanager
+def reporting_to(folder, **variables):
+    with mock.patch.dict(os.environ, SAFETENSOROPS_REPORT=str(folder), **variables), installed(policy="log"):
+        yield
+
+
+def repeat_rows(scratch):
+    setups = {"without a report": partial(reporting_to, ""), "with a report": partial(reporting_to, scratch / "timed")}
+    times = best_times(setups, {"": lambda: min(timeit.repeat(unsafe, number=50, repeat=3)) / 50}, seconds=3)[""]
+    with reporting_to(scratch / "repeated"):
+        for _ in range(REPEATS):
+            unsafe()
+    (file,) = (scratch / "repeated").iterdir()
+    report = Report()
+    report.read(file)
+    (entry,) = report.merged()
+    return [
+        *((f"An unsafe call that is logged again, {name}", duration(time)) for name, time in times.items()),
+        (f"The file after {entry.finding.count:,} such calls", f"{file.stat().st_size} bytes"),
+    ]
+
+
+def merge_row(folder):
+    places = compile("torch.nn.AdaptiveAvgPool1d(-1)\n" * PLACES, "job.py", "exec")
+    for rank in range(RANKS):
+        with reporting_to(folder / str(rank), RANK=str(rank)):
+            exec(places, {"torch": torch})
+    merge = partial(subprocess.run, [sys.executable, "-m", "safetensorops", "report", folder], capture_output=True)
+    if f"{RANKS:,} processes reported" not in merge(text=True).stdout:
+        sys.exit("the merge missed some ranks")
+    return f"`report` on {RANKS:,} ranks with {PLACES} findings each", duration(fastest_call(merge)())
+
+
+def main():
+    logging.getLogger("safetensorops").disabled = True
+    with tempfile.TemporaryDirectory() as scratch:
+        print(table(["Reporting", "measured"], [*repeat_rows(Path(scratch)), merge_row(Path(scratch, "job"))]))
+
+
+if __name__ == "__main__":
+    main()
