@@ -53,7 +53,7 @@ class _NativeMethod(_Function):
 
     @dynamo.skipped
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self.__wrapped__ if instance is None else _FunctionWrapper.__get__(self, instance, owner)
+        return self.__wrapped__ if instance is None else super().__get__(instance, owner)
 
 
 class _NativeProperty(_ObjectProxy):  # type: ignore[misc]

@@ -76,6 +76,8 @@ class TestAnotherLibrarysPatch:
         assert len(counting_rule) == 1
 
     def test_made_over_ours(self, owner, name, call, counting_rule):
+        if owner is torch.Tensor and not _hooks.backend().is_native:
+            pytest.skip("on wrapt, a patch of a Tensor method wraps torch's own and not ours")
         install()
         with mock.patch.object(owner, name, passing_on(getattr(owner, name))) as theirs:
             call()
