@@ -120,7 +120,9 @@ def test_rule_whose_api_is_missing_turns_itself_off_and_says_so(caplog):
 
 def test_calls_while_the_interpreter_is_torn_down_are_silent():
     ended = script("""
-        import os, safetensorops, torch
+        import logging, os, safetensorops, torch
+
+        logging.disable(logging.WARNING)  # the notice of the fallback; a bug is logged as an error
 
         class Late:
             def __del__(self, tensor=torch.empty(0), write=os.write):

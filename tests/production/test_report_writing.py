@@ -143,8 +143,10 @@ def test_full_disk_warns_once_and_leaves_what_was_written(folder, caplog):
 
 def crash(folder):
     os.environ["SAFETENSOROPS_REPORT"] = str(folder)
-    torch.ones(4).share_memory_().resize_(1000)
-    os.abort()  # in case this torch has survived
+    try:
+        torch.ones(4).share_memory_().resize_(1000)
+    finally:
+        os.abort()  # old releases survive the call
 
 
 @pytest.mark.core
