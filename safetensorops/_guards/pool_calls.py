@@ -16,7 +16,7 @@ from safetensorops._findings import UnsafeValueError
 from safetensorops._geometry import INT64_MAX
 from safetensorops._hooks.operands import one_tuple
 from safetensorops._hooks.triggers import Trigger, on_host, outside, unstrided
-from safetensorops._rule import Rule
+from safetensorops._rule import Followup, Rule
 from safetensorops._values import can_scan, entry, first
 from safetensorops._windows import INT32_MAX, Window, as_integer, per_axis, windows_of
 
@@ -91,9 +91,13 @@ def _check(pooling: _Pooling, find_own_fault: Callable[[], str | None]) -> None:
         POOL_WINDOW.report(fault, error=UnsafeValueError)
 
 
+def _uses_qnnpack(input: Tensor) -> bool:
+    return input.dtype == torch.quint8 and torch.backends.quantized.engine == "qnnpack"
+
+
 def _wrapped_size(pooling: _Pooling) -> str | None:
     input = pooling.input
-    keeps_32_bits = input.is_mkldnn or (input.is_quantized and torch.backends.quantized.engine == "qnnpack")
+    keeps_32_bits = input.is_mkldnn or _uses_qnnpack(input)
     for size, window in pooling.axes:
         if fault := window.overflow(size, pooling.ceil_mode):
             return fault
@@ -122,7 +126,7 @@ def _odd_window(largest_kernel: int) -> Trigger:
 # Max pooling
 
 _PADDED = outside(3, "padding", 0, 0)
-_ODD_MAX_WINDOW = _odd_window(_ORDINARY) | outside(4, "dilation", 1, _ORDINARY) | (unstrided(0, "input") & _PADDED)
+_ODD_MAX_WINDOW = _odd_window(_ORDINARY) | outside(4, "dilation", 1, _ORDINARY) | (_PADDED & unstrided(0, "input"))
 _SHORT_TUPLE = one_tuple(1, "kernel_size") | one_tuple(3, "padding") | one_tuple(4, "dilation")
 
 
@@ -178,16 +182,19 @@ def _missed_axis(pooling: _Pooling) -> str | None:
 
 
 @POOL_WINDOW.before("torch.max_pool2d", "torch.quantized_max_pool2d", when=_SHORT_TUPLE)
-def check_quantized_tuples(
+def repeat_short_tuples(
     input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: Any = False
-) -> None:
-    if is_real(input) and input.is_quantized:
-        for name, value in ("kernel_size", kernel_size), ("padding", padding), ("dilation", dilation):
-            if isinstance(value, (tuple, list)) and len(value) == 1:
-                POOL_WINDOW.report(
-                    f"the quantized kernel reads two entries of {name}={value!r}",
-                    remedy="give one integer, or one for each axis",
-                )
+) -> Followup | None:
+    if not is_real(input) or not input.is_quantized or _uses_qnnpack(input):  # which rejects them
+        return None
+    given = kernel_size, padding, dilation
+    if not any(isinstance(value, (tuple, list)) and len(value) == 1 for value in given):
+        return None
+    kernel_size, padding, dilation = (per_axis(value, 2) or value for value in given)
+    POOL_WINDOW.repaired(
+        "the quantized kernel reads two entries from a tuple of one", remedy="give one integer, or one for each axis"
+    )
+    return Followup((input, kernel_size, stride, padding, dilation, ceil_mode), {})
 
 
 def _guard_indices(dims: int, targets: Sequence[str]) -> None:
@@ -246,11 +253,11 @@ def _guard_adaptive_pool(dims: int, targets: Sequence[str]) -> None:
     @POOL_WINDOW.before(*targets, when=outside(1, "output_size", 1, INT64_MAX))
     def check_output_size(input: Tensor, output_size: Any, **_: Any) -> None:
         sizes = per_axis(output_size, dims)
-        if not (sizes and is_real(input) and input.dtype == torch.quint8 and input.dim() > dims):
+        if not (sizes and is_real(input) and _uses_qnnpack(input) and input.dim() > dims):
             return
         # QNNPACK is used if each output size divides its input size, which is tested axis by axis.
         for size, output in zip(input.shape[-dims:], sizes, strict=True):
-            if output == 0 and torch.backends.quantized.engine == "qnnpack":
+            if output == 0:
                 POOL_WINDOW.report(
                     f"the qnnpack engine divides by output_size={output_size!r}", remedy="ask for a positive size"
                 )

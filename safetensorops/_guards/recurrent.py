@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.operands import more_dims, size_at_most
+from safetensorops._hooks.operands import more_dims, odd_recurrence, size_at_most
 from safetensorops._hooks.triggers import on_host
 from safetensorops._rule import Rule
 from safetensorops._values import can_scan, values_of
@@ -59,13 +59,13 @@ _guard_cell("torch.lstm_cell", gates=4)
 _guard_cell("torch.gru_cell", gates=3)
 
 
-@RNN_SHAPES.before("torch.lstm", when=on_host(0))
+@RNN_SHAPES.before("torch.lstm", when=on_host(0) & odd_recurrence(gates=4))
 def check_lstm(*args: Any, **kwargs: Any) -> None:
     if (stack := _Stack.of(args, kwargs, states=2)) and (fault := stack.weight_fault(4) or stack.onednn_fault()):
         RNN_SHAPES.report(fault)
 
 
-@RNN_SHAPES.before("torch.gru", when=on_host(0))
+@RNN_SHAPES.before("torch.gru", when=on_host(0) & odd_recurrence(gates=3))
 def check_gru(*args: Any, **kwargs: Any) -> None:
     if (stack := _Stack.of(args, kwargs, states=1)) and (fault := stack.weight_fault(3)):
         RNN_SHAPES.report(fault)
@@ -97,9 +97,11 @@ class _Stack:
             return None
         input, params = call[names[0]], call["params"]
         hx = call["hx"] if isinstance(call["hx"], (tuple, list)) else [call["hx"]]
-        if not _are_dense(input) or not input.is_cpu or input.dim() < 2 or not isinstance(params, (tuple, list)):
+        if not _are_dense(input) or not input.is_cpu or input.dim() < (2 if is_packed else 3):
             return None
-        if len(hx) != states or not all(isinstance(each, Tensor) for each in (*hx, *params)):
+        if len(hx) != states or not isinstance(params, (tuple, list)):
+            return None
+        if not all(isinstance(each, Tensor) for each in (*hx, *params)):
             return None
         return cls(call, input, hx) if all(state.dim() >= 3 for state in hx) else None
 

@@ -12,7 +12,8 @@ from safetensorops import _values
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._geometry import INT64_MAX, as_integers
-from safetensorops._hooks.operands import holds_outside, is_empty, out_of_order
+from safetensorops._hooks.operands import holds_beyond, holds_outside, is_empty, is_false, out_of_order
+from safetensorops._hooks.triggers import TRUE_FLAG, Trigger
 from safetensorops._rule import Rule
 from safetensorops._values import entry, first, may_read, reads_values, values_of
 from safetensorops._windows import per_axis
@@ -34,7 +35,7 @@ PACKED_SEQUENCE = Rule(
 )
 
 
-@reads_values(CTC_LABELS, *kernels.CTC_LOSS, of=(1, "targets"))
+@reads_values(CTC_LABELS, *kernels.CTC_LOSS, of=(1, "targets"), when=holds_beyond((1, "targets"), (0, "log_probs"), -1))
 def check_labels(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -70,7 +71,13 @@ def _labels_in_use(labels: Tensor, steps: tuple[int, ...] | None, counts: tuple[
     return used.view(labels.shape) if used.numel() == labels.numel() else None
 
 
-@PACKED_SEQUENCE.before(kernels.PACK_SEQUENCE)
+def _too_long(dim: int) -> Trigger:
+    return holds_beyond((1, "lengths"), (0, "input"), dim, as_lengths=True)
+
+
+@PACKED_SEQUENCE.before(
+    kernels.PACK_SEQUENCE, when=(TRUE_FLAG & _too_long(1)) | (is_false(2, "batch_first") & _too_long(0))
+)
 def check_lengths(input: Tensor, lengths: Tensor, batch_first: Any) -> None:
     if storage_of(input) is None or input.dim() < 2 or not _is_host_vector(lengths):
         return

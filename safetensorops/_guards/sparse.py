@@ -14,6 +14,7 @@ from torch import Tensor
 from safetensorops import _values
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real, unobserved
+from safetensorops._findings import UnsafeIndexError
 from safetensorops._rule import Rule
 from safetensorops._values import entry, first, may_read
 
@@ -36,15 +37,16 @@ def check_indices(tensor: Tensor, /, *args: Any, check_invariants: Any = None, *
     with unobserved():
         fault = _coordinate_fault(tensor) if tensor.layout == torch.sparse_coo else _compressed_fault(tensor)
     if fault is not None:
-        _values.report(SPARSE_INDICES, tensor, f"{fault} (the size is {tuple(tensor.shape)})")
+        _values.report(SPARSE_INDICES, tensor, f"{fault} (the size is {tuple(tensor.shape)})", error=UnsafeIndexError)
 
 
 def _coordinate_fault(tensor: Tensor) -> str | None:
     indices = kernels.coordinates_of(tensor)
-    if not may_read(SPARSE_INDICES, indices):
+    if not may_read(SPARSE_INDICES, indices) or not indices.numel():
         return None
-    for dim, row in enumerate(indices):
-        if (stray := _outside(row, tensor.size(dim))) is not None:
+    bounds = zip(indices.amin(1).tolist(), indices.amax(1).tolist(), tensor.shape, strict=False)
+    for dim, (least, largest, size) in enumerate(bounds):
+        if (least < 0 or largest >= size) and (stray := _outside(indices[dim], size)):
             return entry("indices", indices, (dim, *stray))
     return None
 

@@ -15,6 +15,11 @@ def absent(position: int, keyword: str) -> Trigger:
     return _on("absent", position, keyword)
 
 
+def is_false(position: int, keyword: str) -> Trigger:
+    """The argument is False."""
+    return _on("is_false", position, keyword)
+
+
 def is_text(position: int, keyword: str, text: str) -> Trigger:
     """The argument is this string."""
     return _on("is_text", position, keyword, subject=text)
@@ -51,9 +56,20 @@ def count_differs(vector: Argument, tensor: Argument, dim: int) -> Trigger:
     return Trigger("count_differs", subject=(is_empty(*vector), size_at_most(*tensor, dim)), reads_tensors=True)
 
 
+def odd_recurrence(gates: int) -> Trigger:
+    """For torch.lstm and torch.gru: anything but padded input with states and weights of the usual shapes."""
+    return Trigger("odd_recurrence", low=gates, reads_tensors=True)
+
+
 def holds_outside(position: int, keyword: str, low: int, high: int) -> Trigger:
     """An integer, or some element of a host tensor of signed integers, is not from `low` to `high`."""
     return _on("holds_outside", position, keyword, low=low, high=high, reads_tensors=True)
+
+
+def holds_beyond(values: Argument, tensor: Argument, dim: int, *, as_lengths: bool = False) -> Trigger:
+    """`values` is not a host tensor of indices into a dimension of `tensor`, or of lengths along it."""
+    parts = is_empty(*values), size_at_most(*tensor, dim)
+    return Trigger("holds_beyond", high=int(as_lengths), subject=parts, reads_tensors=True)
 
 
 def out_of_order(position: int, keyword: str, *, ascending: bool) -> Trigger:

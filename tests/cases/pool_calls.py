@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.cases import holds, lookalike, refused, rejected
+from tests.cases import holds, lookalike, refused, rejected, repaired
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
 HAS_QNNPACK = "qnnpack" in torch.backends.quantized.supported_engines
@@ -58,6 +58,14 @@ def quantized_average_of_nothing():
 @refused("pool-window")
 def quantized_divisor_wraps():
     assert F.avg_pool2d(quantized(ones(4, 4)), 1 << 16, padding=1 << 15).dequantize().max() <= 1
+
+
+@repaired("pool-window", latent=True)
+def quantized_tuples_of_one():
+    try:
+        holds(F.max_pool2d(quantized(ones(4, 4)), (2,), 2, (0,), (1,)).dequantize(), ones(2, 2))
+    except RuntimeError as error:
+        raise AssertionError("the second entries were garbage") from error
 
 
 @refused("pool-window", needs=HAS_QNNPACK)

@@ -28,6 +28,11 @@ static bool absent(const Trigger *trigger, const Call *call)
     return !given(trigger, call);
 }
 
+static bool is_false(const Trigger *trigger, const Call *call)
+{
+    return call_argument(call, trigger->argument) == Py_False;
+}
+
 static bool is_text(const Trigger *trigger, const Call *call)
 {
     PyObject *value = call_argument(call, trigger->argument);
@@ -69,6 +74,7 @@ const TriggerKind argument_triggers[] = {
     {"true_flag", true_flag, NULL},
     {"given", given, NULL},
     {"absent", absent, NULL},
+    {"is_false", is_false, NULL},
     {"is_text", is_text, &PyUnicode_Type},
     {"one_tuple", one_tuple, NULL},
     {"is_buffer", is_buffer, NULL},

@@ -78,6 +78,45 @@ static bool more_dims(const Trigger *trigger, const Call *call)
     return read_shape(trigger, call, &shape) && shape.ndim > trigger->low;
 }
 
+/* Whether `value` is a tensor of exactly these sizes, of which the first `ndim` count. */
+static bool has_sizes(PyObject *value, int64_t ndim, const int64_t *sizes)
+{
+    const TensorImpl *tensor = tensor_impl(value);
+    if (tensor == NULL) {
+        return false;
+    }
+    Shape shape = tensor_shape(tensor);
+    return shape.ndim == ndim && memcmp(shape.sizes, sizes, (size_t)ndim * sizeof *sizes) == 0;
+}
+
+static bool odd_recurrence(const Trigger *trigger, const Call *call)
+{
+    enum { INPUT, STATES, PARAMS, HAS_BIASES, BIDIRECTIONAL = 7, BATCH_FIRST, ARGUMENTS };
+    PyObject *const *args = call->items, *const *states, *const *params;
+    if (call->count != ARGUMENTS || !PyBool_Check(args[HAS_BIASES]) || tensor_impl(args[INPUT]) == NULL) {
+        return true;
+    }
+    Py_ssize_t state_count = spread(&args[STATES], &states), param_count = spread(&args[PARAMS], &params);
+    if (state_count == 0 || tensor_impl(states[0]) == NULL) {
+        return true;
+    }
+    Shape input = tensor_shape(tensor_impl(args[INPUT])), state = tensor_shape(tensor_impl(states[0]));
+    if (input.ndim != 3 || state.ndim != 3 || state.sizes[1] != input.sizes[args[BATCH_FIRST] == Py_True ? 0 : 1]
+        || !has_sizes(states[state_count - 1], 3, state.sizes) || state.sizes[2] > INT32_MAX) {
+        return true;
+    }
+    int64_t hidden = state.sizes[2], directions = args[BIDIRECTIONAL] == Py_True ? 2 : 1;
+    int64_t per_layer = args[HAS_BIASES] == Py_True ? 4 : 2; /* weight_ih, weight_hh, then the biases */
+    for (Py_ssize_t i = 0; i < param_count; i++) {
+        int64_t width = i < per_layer * directions ? input.sizes[2] : hidden * directions;
+        int64_t sizes[] = {trigger->low * hidden, i % per_layer == 0 ? width : hidden};
+        if (!has_sizes(params[i], i % per_layer < 2 ? 2 : 1, sizes)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Values. */
 
 typedef struct {
@@ -132,6 +171,20 @@ static const TensorImpl *host_integer_tensor(PyObject *value)
     return tensor_storage(tensor) == NULL || storage_is_on_host(tensor_storage(tensor)) ? tensor : NULL;
 }
 
+static bool may_hold_outside(const TensorImpl *tensor, int64_t low, int64_t high)
+{
+    Integers integers;
+    if (!find_integers(tensor, &integers)) {
+        return true;
+    }
+    bool found = false;
+    for (int64_t i = 0; i < integers.count; i++) {
+        int64_t number = integer_at(&integers, i);
+        found |= (number < low) | (number > high);
+    }
+    return found;
+}
+
 static bool holds_outside(const Trigger *trigger, const Call *call)
 {
     PyObject *value = call_argument(call, trigger->argument);
@@ -147,16 +200,14 @@ static bool holds_outside(const Trigger *trigger, const Call *call)
     if (tensor == NULL) {
         return tensor_impl(value) == NULL; /* perhaps a NumPy integer */
     }
-    Integers integers;
-    if (!find_integers(tensor, &integers)) {
-        return true;
-    }
-    bool found = false;
-    for (int64_t i = 0; i < integers.count; i++) {
-        int64_t number = integer_at(&integers, i);
-        found |= (number < trigger->low) | (number > trigger->high);
-    }
-    return found;
+    return may_hold_outside(tensor, trigger->low, trigger->high);
+}
+
+static bool holds_beyond(const Trigger *trigger, const Call *call)
+{
+    const TensorImpl *tensor = host_integer_tensor(call_argument(call, operand_at(trigger, 0)->argument));
+    int64_t size = size_along(operand_at(trigger, 1), call);
+    return tensor == NULL || size == UNKNOWN || may_hold_outside(tensor, 0, size - 1 + trigger->high);
 }
 
 static bool out_of_order(const Trigger *trigger, const Call *call)
@@ -181,7 +232,9 @@ const TriggerKind operand_triggers[] = {
     {"count_differs", count_differs, &PyTuple_Type},
     {"is_empty", is_empty, NULL},
     {"more_dims", more_dims, NULL},
+    {"odd_recurrence", odd_recurrence, NULL},
     {"holds_outside", holds_outside, NULL},
+    {"holds_beyond", holds_beyond, &PyTuple_Type},
     {"out_of_order", out_of_order, NULL},
     {NULL, NULL, NULL},
 };
