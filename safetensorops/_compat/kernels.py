@@ -18,6 +18,7 @@ QUANTIZED_EMBEDDING_BAG = tuple(
     for bits in ("byte", "4bit")
     for form in ("", "_rowwise_offsets")
 )
+FUSED_FAKE_QUANTIZE = ("torch.fused_moving_avg_obs_fake_quant", "torch._fused_moving_avg_obs_fq_helper")
 FOLD = f"{_NN}.col2im"
 UNFOLD = f"{_NN}.im2col"
 PACK_SEQUENCE = "torch._pack_padded_sequence"
