@@ -12,6 +12,8 @@ from safetensorops._hooks import proxies
 from safetensorops._hooks.core import call_as, current_operation
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, raw_attribute
 
+__tracebackhide__ = True  # pytest then shows a refusal at the line that made the call
+
 _IMMUTABLE_TYPE = 1 << 8
 
 
