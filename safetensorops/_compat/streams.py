@@ -37,16 +37,19 @@ MARKS = (
 )
 """Calls that note a point in a stream, for which the program can then wait."""
 CACHE_FLUSHES = (
-    *(f"torch.{backend}.empty_cache" for backend in ("accelerator", "accelerator.memory", "mps", *_BACKENDS)),
-    *(f"torch.{backend}.memory.empty_cache" for backend in ("cuda", "xpu")),
-    *("torch._C._accelerator_emptyHostCache", "torch._C._host_emptyCache"),
+    *(f"torch._C._{backend}_emptyCache" for backend in ("host", "mps", *_BACKENDS)),
+    "torch._C._accelerator_emptyHostCache",
+    "torch._C._accelerator_isAllocatorInitialized",  # the first thing, and maybe the last, that empty_cache calls
 )
 SWITCHES = ("torch.Stream.__enter__", *(f"torch._C._{backend}_setStream" for backend in ("accelerator", *_BACKENDS)))
 CAPTURE_BEGINS = tuple(f"{kind}.capture_begin" for kind in _GRAPHS)
 CAPTURE_ENDS = tuple(f"{kind}.capture_end" for kind in _GRAPHS)
 
 STAGES_PAGEABLE = {"cuda"}
-"""Backends whose driver is done with pageable memory when the call returns."""
+"""Backends whose driver is done with pageable memory when the call returns.
+
+They convert or gather a source into such memory, too, before they send it.
+"""
 DELAYS_PINNED_REUSE = {"cuda", "xpu"}
 """Backends whose copies tell torch's pinned allocator not to reuse a block before they have run."""
 

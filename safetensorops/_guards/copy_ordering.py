@@ -106,6 +106,8 @@ _NOT_ARRIVED = "the {bytes} bytes of a copy to the host had not arrived"
 
 @EARLY_READ.before(*_all_but(catalog.OPERATIONS, _COPIES + _UPLOADS), when=arriving())
 def wait_before_read(*args: Any, **kwargs: Any) -> None:
+    if not str(kwargs.get("device") or "cpu").startswith("cpu"):
+        return  # it goes straight back to a device, in the stream's order
     read = _access.reads(args, kwargs)
     if _runs_on_device(args, kwargs):
         read = [tensor for tensor in read if tensor.dim() == 0]  # the host passes these by value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from types import CodeType
 from typing import Any
@@ -79,6 +80,19 @@ class Index:
         self.counts: dict[int, int] = {}
         self.addresses = AddressSet()  # the same keys, for triggers to see
 
+    def find(self, address: int, start: int, stop: int, batches: Iterable[Batch]) -> Iterator[Copy]:
+        """The copies on one storage, less those that plainly lie outside a range of its bytes."""
+        left = self.counts.get(address, 0)
+        for batch in batches:
+            if not left:
+                return
+            for entry in batch.entries:
+                if entry[1] == address and entry[0] is self:
+                    left -= 1
+                    length, offset, axes = entry[2:5]
+                    if offset < stop and (axes or start <= offset + length):
+                        yield Copy(*entry, batch=batch, is_last=entry is batch.entries[-1])
+
 
 class Batch:
     """Consecutive copies on one stream, which one event covers once the batch is sealed."""
@@ -106,4 +120,5 @@ class Lane:
     def close(self) -> Batch:
         batch, self.open = self.open, Batch(self, self.open.number + 1)
         self.sealed.append(batch)
+        self.room = 0
         return batch

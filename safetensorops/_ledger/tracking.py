@@ -64,6 +64,8 @@ def track(source: Any, destination: Any, is_fresh: bool) -> None:
             stream = backend.current_stream()
             if (arrives or not is_fresh) and (stream.stream_id or not ONE_STREAM):
                 _share(other, stream)
+            if backend.stages_pageable and not arrives and host.dtype is not other.dtype:
+                length = 0  # it has been read already
             _hold(host, arrives, address, nbytes, start, length, (), backend, stream)
     else:
         with TorchFunctionDisabled():
@@ -73,23 +75,25 @@ def track(source: Any, destination: Any, is_fresh: bool) -> None:
 def _track_parts(source: Any, destination: Any, is_fresh: bool) -> None:
     """The general case: storages, subclasses, sparse, wrapped and scattered tensors, and copies between devices."""
     sources, destinations = parts_of(source), parts_of(destination)
-    for arrives, parts, far_parts, far_end in (
-        (False, sources, destinations, destination),
-        (True, destinations, sources, source),
-    ):
-        # Some backends have sparse tensors but do not show their parts.
-        far_parts = far_parts or ([far_end] if is_real(far_end) else [])
-        far_device = next((part.device for part in far_parts if not part.is_cpu), None)
-        for part in parts:
-            device = far_device if part.is_cpu else part.device
-            if device is None or (backend := backend_of(device)) is None or not part.numel():
-                continue
-            stream = backend.current_stream()
-            if part.is_cpu:
-                storage = part.untyped_storage()
-                _hold(part, arrives, storages.address(storage), storage.nbytes(), *Region.of(part), backend, stream)
-            elif not (arrives and is_fresh) and (stream.stream_id or not ONE_STREAM):
-                _share(part, stream)
+    # Some backends have sparse tensors but do not show their parts.
+    _track_end(sources, destinations or [destination], arrives=False, is_fresh=False)
+    _track_end(destinations, sources or [source], arrives=True, is_fresh=is_fresh)
+
+
+def _track_end(parts: list[Tensor], far_parts: list[Any], *, arrives: bool, is_fresh: bool) -> None:
+    far = next((part for part in far_parts if is_real(part) and not part.is_cpu), None)
+    for part in parts:
+        on_device = far if part.is_cpu else part
+        if on_device is None or (backend := backend_of(on_device.device)) is None or not part.numel():
+            continue
+        stream = backend.current_stream()
+        if part.is_cpu:
+            storage, (start, length, axes) = part.untyped_storage(), Region.of(part)
+            if backend.stages_pageable and not arrives and (axes or part.dtype is not on_device.dtype):
+                length = 0  # it has been read already
+            _hold(part, arrives, storages.address(storage), storage.nbytes(), start, length, axes, backend, stream)
+        elif not is_fresh and (stream.stream_id or not ONE_STREAM):
+            _share(part, stream)
 
 
 def _share(tensor: Tensor, stream: Stream) -> None:

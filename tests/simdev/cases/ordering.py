@@ -223,9 +223,10 @@ def round_trips_on_one_stream():
 def blocking_copies_follow_on_the_same_stream():
     source, other = pinned(), on_device(1.0)
     returned = arriving().to(device())
+    rebuilt = torch.tensor(arriving(), device=device())
     sent = send(source)
     source.copy_(other)
-    settle(returned, sent)
+    settle(returned, rebuilt, sent)
 
 
 @lookalike(EARLY)
