@@ -118,6 +118,13 @@ def test_transformed_tensors_pass():
     assert (halves.tolist(), gradient.sum(), list(found)) == ([-2, -6], 2, [])
 
 
+BACKWARD_OFFSETS = """
+import torch
+operands = torch.ones(8, 4), torch.arange(5), torch.tensor([0, 4, 2])
+torch.embedding_bag(*(operand.to(device) for operand in operands))
+"""
+
+
 def run_on_device(source):
     import tests.simdev.device  # noqa: F401
 
@@ -128,18 +135,24 @@ needs_device = pytest.mark.skipif(bool(simdev.why_unavailable()), reason="this t
 
 
 @needs_device
-@pytest.mark.parametrize(("heading", "rule"), [("Wrong", "device-values"), ("Right", None)])
-def test_strict_tier_reads_values_on_a_device(heading, rule):
+@pytest.mark.parametrize(
+    ("source", "rule"),
+    [
+        (example("device-values", "Wrong")[0], "device-values"),
+        (example("device-values", "Right")[0], None),
+        (BACKWARD_OFFSETS, "device-values"),
+    ],
+    ids=["wrong", "right", "offsets"],
+)
+def test_strict_tier_reads_values_on_a_device(source, rule):
     simdev.build()
-    ending = isolated(partial(run_on_device, example("device-values", heading)[0]), {"strict": True})
+    ending = isolated(partial(run_on_device, source), {"strict": True})
     assert (ending.outcome, ending.refused_by, ending.bugs) == ("raised" if rule else "ok", rule, ()), ending.detail
 
 
 @needs_device
-@pytest.mark.parametrize("options", [{}, {"strict": True, "rules": {"repeat-counts": "off"}}], ids=["default", "off"])
+@pytest.mark.parametrize("options", [{}, {"strict": True, "rules": {"bag-offsets": "off"}}], ids=["default", "off"])
 def test_values_on_a_device_are_otherwise_not_read(options):
     simdev.build()
-    source = "import torch; torch.repeat_interleave(torch.tensor([-1, 4]).to(device), output_size=3)"
-    ending = isolated(partial(run_on_device, source), options)
-    assert (ending.findings, ending.bugs) == ((), ())
-    assert "repeats can not be negative" in ending.detail  # the kernel's own check
+    ending = isolated(partial(run_on_device, BACKWARD_OFFSETS), options)
+    assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail

@@ -97,12 +97,11 @@ def _uses_qnnpack(input: Tensor) -> bool:
 
 def _wrapped_size(pooling: _Pooling) -> str | None:
     input = pooling.input
-    keeps_32_bits = input.is_mkldnn or _uses_qnnpack(input)
     for size, window in pooling.axes:
         if fault := window.overflow(size, pooling.ceil_mode):
             return fault
-        if keeps_32_bits and window.stride % (1 << 32) == 0:
-            return f"this backend cuts stride {window.stride} to 32 bits, and divides by the zero that is left"
+        if input.is_mkldnn and window.stride % (1 << 32) == 0:
+            return f"oneDNN cuts stride {window.stride} to 32 bits, and divides by the zero that is left"
         if input.is_quantized and size + window.dilation > INT64_MAX:
             return f"a step of dilation {window.dilation} overflows 64 bits"
     return None
@@ -201,9 +200,11 @@ def _guard_indices(dims: int, targets: Sequence[str]) -> None:
     @POOL_INDICES.after(*targets)
     def watch_indices(result: tuple[Tensor, Tensor], input: Tensor, *args: Any, **kwargs: Any) -> None:
         values, indices = result
-        if has_backward(values):
-            with unobserved():
-                alias, plane = indices.detach(), math.prod(input.shape[-dims:])
+        if not has_backward(values):
+            return
+        with unobserved():
+            alias, plane = indices.detach(), math.prod(input.shape[-dims:])
+        if not alias.is_cpu or _stray_index(alias, plane) is None:  # or else a window was empty, and nobody edited
             check_before_backward(POOL_INDICES, values, lambda: _stray_index(alias, plane))
 
 

@@ -170,4 +170,4 @@ def sparse_tensors_of_every_layout():
 def old_file_format_fills_the_indices_in_afterwards():
     file = io.BytesIO()
     torch.save(torch.eye(300).to_sparse(), file, _use_new_zipfile_serialization=False)
-    holds(torch.load(io.BytesIO(file.getvalue())).to_dense(), torch.eye(300))
+    holds(torch.load(io.BytesIO(file.getvalue()), weights_only=False).to_dense(), torch.eye(300))

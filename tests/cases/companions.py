@@ -35,7 +35,7 @@ def gru_cell_with_a_batched_state_for_one_input():
     nn.GRUCell(7, 1)(torch.ones(7), torch.zeros(1, 1))
 
 
-@refused("rnn-shapes", needs=HAS_ONEDNN)
+@refused("rnn-shapes", needs=HAS_ONEDNN and torch.__version__ >= "2.6")  # older layers check the state
 def packed_input_with_the_state_of_a_smaller_batch():
     state = torch.zeros(1, 1, 512)
     nn.LSTM(2, 512)(rnn.pack_padded_sequence(torch.ones(2, 4000, 2), [2] * 4000), (state, state))

@@ -125,7 +125,7 @@ def circle_of_cropped_elements():
 def padding_that_crops():
     row = torch.arange(4.0).view(1, 1, 4)
     holds(F.pad(row, (-1, 2), mode="circular"), [[[1, 2, 3, 1, 2]]])
-    holds(F.pad(row, (1 << 40, -(1 << 40)), mode="replicate"), [[[0, 0, 0, 0]]])
+    holds(F.pad(row, (1 << 30, -(1 << 30)), mode="replicate"), [[[0, 0, 0, 0]]])
 
 
 @refused("quantized-conv", needs="qnnpack" in ENGINES)

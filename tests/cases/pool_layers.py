@@ -35,7 +35,7 @@ def fractional_kernel_of_zero():
 
 @lookalike("pool-arguments")
 def sizes_in_odd_forms():
-    assert pooled_size(nn.MaxPool2d(np.int64(2), [], (1,), torch.tensor(1))) == (4, 4)
+    assert pooled_size(nn.MaxPool2d(np.int64(2), [], (1,), (torch.tensor(1),))) == (4, 4)
     assert pooled_size(nn.AvgPool2d((2, True))) == (3, 6)
     assert pooled_size(nn.AdaptiveAvgPool2d((None, 0))) == (6, 0)
     assert pooled_size(nn.AdaptiveMaxPool2d(np.array([2, 30]))) == (2, 30)
