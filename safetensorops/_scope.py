@@ -137,6 +137,7 @@ def _decorate(function: Function, options: Options) -> Function:
         wrap = _wrap_coroutine
     else:
         wrap = _wrap_function
+    dynamo.skip_as_soon_as_possible()
     # The attributes of a callable object, such as a Module, are not the wrapper's to copy.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
     guarded = functools.update_wrapper(dynamo.skipped(wrap(function, options)), function, updated=updated)

@@ -34,6 +34,14 @@ def skip(function: Function, *, and_callees: bool) -> Function:
     return function
 
 
+def skip_as_soon_as_possible() -> None:
+    """For a function that may be handed to the compiler before anything else of ours has run."""
+    if not _attach():
+        import wrapt
+
+        wrapt.register_post_import_hook(lambda _: _attach(), "torch")
+
+
 def _with_compiler_paused(function: Callable[..., Any]) -> Callable[..., Any]:
     def paused(*args: Any, **kwargs: Any) -> Any:
         if _eval_frame is None:

@@ -192,6 +192,24 @@ def test_first_use_of_the_package_may_be_inside_a_graph():
     assert ended.returncode == 0, ended.stderr
 
 
+@pytest.mark.parametrize("variable", ["", pytest.param("warn", marks=pytest.mark.slow)])
+def test_function_may_be_decorated_before_torch_is_imported(variable):
+    source = """
+        import safetensorops
+
+        @safetensorops.guard(strict=True)
+        def step(x):
+            return x + count_scopes()
+
+        import torch
+
+        count_scopes = torch.compiler.disable(lambda: len(safetensorops._context.open_scopes))
+        assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == 1
+    """
+    ended = script(source, env={"SAFETENSOROPS": variable})
+    assert ended.returncode == 0, ended.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("arrange", ARRANGEMENTS)
 @pytest.mark.parametrize("function", [whole, broken])
