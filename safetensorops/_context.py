@@ -44,7 +44,7 @@ def innermost() -> Scope | None:
 
 
 def policy_of(rule: str) -> str:
-    scope = innermost()
+    scope = current.get() and innermost()  # every check asks, and most run outside any scope
     return (process_policies if scope is None else scope.policies).get(rule, "off")
 
 

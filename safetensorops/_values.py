@@ -16,6 +16,7 @@ from safetensorops import _context
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._geometry import bytes_needed
 from safetensorops._hooks.triggers import ALWAYS, Trigger, on_device, on_host
+from safetensorops._ledger import LEDGER
 from safetensorops._rule import Check, Rule
 
 DEVICE_VALUES = Rule(
@@ -42,6 +43,8 @@ def can_scan(value: Any) -> bool:
     """Whether this is an ordinary tensor whose values it is safe to look at."""
     if storage_of(value) is None or bytes_needed(value) > value.untyped_storage().nbytes():
         return False  # memory that has been freed is for other rules to report
+    if LEDGER.copies_meeting(value, only_arriving=True):
+        return False  # its values may have yet to arrive
     return not (value.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

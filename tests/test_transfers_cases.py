@@ -91,20 +91,20 @@ def test_cases_on_hardware(rule, device):
 
 
 def run_on_simulated_device(source):
-    run_example(source)
+    run_example(f"device = {str(rigs.device())!r}; {source}")
     rigs.settle()
 
 
 @simdev.needed
 @pytest.mark.skipif(not _hooks.backend().is_native, reason="it needs the native core")
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [*RULES, "device-values"])
 def test_examples_of_the_page(rule):
     simdev.build()
     wrong, right = (partial(run_on_simulated_device, example(rule, heading)[0]) for heading in ("Wrong", "Right"))
     run = partial(isolated, around=partial(rigs.using, "sim"))
 
     ending = run(wrong, {"strict": _engine.RULES[rule].strict})
-    assert ending.outcome == "ok", ending.detail
+    assert ending.outcome == ("ok" if rule in RULES else "raised"), ending.detail
     if rule == "freed-in-flight":
         assert run(wrong).outcome == "wrong"
     else:

@@ -163,6 +163,16 @@ def test_strict_tier_waits_for_one_copy_among_many_and_reports_it():
     assert sim.pending() == 50 and [finding.rule for finding in safetensorops.findings()] == ["early-read"]
 
 
+@native
+@on_simulated_device
+def test_other_rules_do_not_judge_values_that_have_yet_to_arrive():
+    safetensorops.install()
+    counts = torch.tensor([1000, -997]).copy_(torch.tensor([1, 2]).to(device()), non_blocking=True)
+    assert torch.repeat_interleave(counts, output_size=3).tolist() == [0, 1, 1]
+    offsets = torch.tensor([0, 900]).copy_(torch.tensor([0, 2]).to(device()), non_blocking=True)
+    assert torch.embedding_bag(torch.ones(1, 1), torch.zeros(3, dtype=torch.long), offsets)[0].tolist() == [[2], [1]]
+
+
 # The cap
 
 

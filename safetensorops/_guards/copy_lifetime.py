@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops import _access
+from safetensorops import _access, _hooks
 from safetensorops._compat import catalog, storages, streams
 from safetensorops._compat.tensors import storage_of
 from safetensorops._geometry import Geometry, geometry_after_resize, geometry_after_set
@@ -22,6 +22,12 @@ from safetensorops._ledger import LEDGER, in_flight
 from safetensorops._ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
 from safetensorops._rule import Followup, Rule
 
+
+def _assume_switches_if_blind(_: bool) -> None:
+    if not _hooks.backend().is_native:  # wrapt cannot hook `with stream:`
+        notice_switch()
+
+
 FREED_IN_FLIGHT = Rule(
     "freed-in-flight",
     summary="One end of a non-blocking copy is freed before the device has run the copy.",
@@ -30,6 +36,7 @@ FREED_IN_FLIGHT = Rule(
     "just as early. The guard holds the host memory until the stream has passed the copy, and tells the device's "
     "allocator of the stream. The other rules on copies see only what this one has tracked.",
     remedy="keep both tensors until the stream is synchronised",
+    on_switch=_assume_switches_if_blind,
 )
 
 MOVED_IN_FLIGHT = Rule(
@@ -76,7 +83,7 @@ def track_copies(_: Any, /, self: Any, src: Any, non_blocking: Any = False) -> N
             track(source, destination, False)
 
 
-@FREED_IN_FLIGHT.before(*streams.SWITCHES, when=nonempty(ONE_STREAM), core=True)
+@FREED_IN_FLIGHT.before(*streams.SWITCHES, when=nonempty(ONE_STREAM))
 def notice_other_streams(*_: Any, **__: Any) -> None:
     notice_switch()
 

@@ -75,7 +75,7 @@ class Ledger(Progress):
 
     def copies_meeting(self, tensor: Tensor, *, only_arriving: bool = False, wholly: bool = False) -> list[Copy]:
         """Those that cover some of a tensor's memory, or all of it."""
-        if (storage := storage_of(tensor)) is None or not tensor.numel():
+        if not self._lanes or (storage := storage_of(tensor)) is None or not tensor.numel():
             return []
         region, test = Region.of(tensor), Region.contains if wholly else Region.overlaps
         near = self._copies_near(storage, region.start, region.stop, only_arriving)
