@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -90,3 +91,45 @@ def windows_of(dims: int, kernel_size: Any, stride: Any, padding: Any = 0, dilat
         stride = kernel_size
     columns = [per_axis(value, dims) for value in (kernel_size, stride, padding, dilation)]
     return () if None in columns else list(map(Window, *filter(None, columns)))
+
+
+class Pooling(NamedTuple):
+    """One call of a max or average pool."""
+
+    input: Tensor
+    windows: Sequence[Window]
+    ceil_mode: bool
+
+    @classmethod
+    def of(
+        cls,
+        dims: int,
+        input: Any,
+        kernel_size: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: Any = False,
+        **_: Any,
+    ) -> Pooling | None:
+        """Read the arguments of a max pool. None if the input has no values, or the window cannot be read."""
+        if not is_real(input) or input.is_nested or input.dim() <= dims:
+            return None
+        windows = windows_of(dims, kernel_size, stride, padding, dilation)
+        return cls(input, windows, bool(ceil_mode)) if windows else None
+
+    @property
+    def axes(self) -> list[tuple[int, Window]]:
+        return list(zip(self.input.shape[-len(self.windows) :], self.windows, strict=True))
+
+    @property
+    def nonsense(self) -> str | None:
+        return next(filter(None, (window.nonsense for window in self.windows)), None)
+
+    @property
+    def planes(self) -> int:
+        return math.prod(self.input.shape[: -len(self.windows)])
+
+    @property
+    def outputs(self) -> int:
+        return self.planes * math.prod(max(window.positions(size, self.ceil_mode), 0) for size, window in self.axes)

@@ -15,6 +15,7 @@ import safetensorops
 from safetensorops import _hooks
 from tests import simdev
 from tests.isolation import isolated
+from tests.simdev import rigs
 from tests.test_rule_pages import example
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="these guards need the native core")
@@ -120,21 +121,17 @@ def test_transformed_tensors_pass():
 
 BACKWARD_OFFSETS = """
 import torch
-operands = torch.ones(8, 4), torch.arange(5), torch.tensor([0, 4, 2])
+operands = torch.ones(8, 4).double(), torch.arange(5), torch.tensor([0, 4, 2])
 torch.embedding_bag(*(operand.to(device) for operand in operands))
 """
 
 
 def run_on_device(source):
-    import tests.simdev.device  # noqa: F401
-
-    exec(source, {"device": "sim"})
-
-
-needs_device = pytest.mark.skipif(bool(simdev.why_unavailable()), reason="this torch cannot have the device")
+    with rigs.using("sim"):
+        exec(source, {"device": "sim"})
 
 
-@needs_device
+@simdev.needed
 @pytest.mark.parametrize(
     ("source", "rule"),
     [
@@ -150,7 +147,7 @@ def test_strict_tier_reads_values_on_a_device(source, rule):
     assert (ending.outcome, ending.refused_by, ending.bugs) == ("raised" if rule else "ok", rule, ()), ending.detail
 
 
-@needs_device
+@simdev.needed
 @pytest.mark.parametrize("options", [{}, {"strict": True, "rules": {"bag-offsets": "off"}}], ids=["default", "off"])
 def test_values_on_a_device_are_otherwise_not_read(options):
     simdev.build()

@@ -54,3 +54,9 @@ def test_refusal_has_the_type_that_forward_would_raise(name, changes, error):
     with pytest.raises(error) as caught:
         build(name, **changes)
     assert (caught.value.finding.rule, caught.value.finding.file) == ("pool-arguments", __file__)
+
+
+def test_one_layer_makes_one_finding():
+    with safetensorops.guard("log") as found:
+        nn.MaxPool2d(-1)
+    assert [finding.count for finding in found] == [1]

@@ -9,8 +9,13 @@ import torch
 _NN = "torch._C._nn"
 
 ATTENTION = (f"{_NN}.scaled_dot_product_attention", "torch._scaled_dot_product_flash_attention_for_cpu")
-BATCH_NORM = ("torch.native_batch_norm", "torch._native_batch_norm_legit")
-BATCH_NORM_WITH_STATISTICS = ("torch._native_batch_norm_legit_no_training", "torch._batch_norm_with_update")
+BATCH_NORM = (
+    "torch.native_batch_norm",
+    "torch._native_batch_norm_legit",
+    "torch._native_batch_norm_legit_no_training",
+    "torch._batch_norm_with_update",
+)
+BATCH_NORM_WITHOUT_STATISTICS = "torch._native_batch_norm_legit"  # its overload of six arguments
 CTC_LOSS = ("torch.ctc_loss", "torch._ctc_loss")
 EMBEDDING_BAG = ("torch.embedding_bag", "torch._embedding_bag", "torch._embedding_bag_forward_only")
 QUANTIZED_EMBEDDING_BAG = tuple(

@@ -38,11 +38,11 @@ def check_lu_pivots(
 ) -> None:
     if not unpack_pivots or storage_of(LU_data) is None or storage_of(LU_pivots) is None:
         return
-    if LU_data.dim() < 2 or not LU_data.numel():
+    if LU_data.dim() < 2 or 0 in LU_data.shape[-2:]:
         return
     *batch, rows, columns = LU_data.shape
     *pivot_batch, count = LU_pivots.shape or (0,)
-    if count < min(rows, columns) or math.prod(pivot_batch) != math.prod(batch):
+    if (count < min(rows, columns) and LU_data.numel()) or math.prod(pivot_batch) != math.prod(batch):
         LINALG_PIVOTS.report(
             f"LU_data {tuple(LU_data.shape)} needs pivots of shape {(*batch, min(rows, columns))}, "
             f"not {tuple(LU_pivots.shape)}"
@@ -51,13 +51,9 @@ def check_lu_pivots(
 
 @reads_values(LINALG_PIVOTS, "torch.linalg.ldl_solve", of=(1, "pivots"))
 def check_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **_: Any) -> None:
-    if (
-        not may_read(LINALG_PIVOTS, pivots)
-        or storage_of(B) is None
-        or not (B.numel() and pivots.numel() and pivots.dim())
-    ):
+    if storage_of(B) is None or not B.numel() or not may_read(LINALG_PIVOTS, pivots):
         return
-    if pivots.is_floating_point() or pivots.is_complex():
+    if pivots.dtype not in (torch.int32, torch.int64) or not pivots.dim():
         return
     size = pivots.size(-1)
     with unobserved():

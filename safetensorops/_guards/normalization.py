@@ -48,35 +48,32 @@ def check_gains(v: Tensor, g: Tensor, dim: Any = 0) -> Followup | None:
         return None
     fault = f"the weight {tuple(v.shape)} has {slices} slices along dim {axis}, but the gain is {tuple(g.shape)}"
     if g.numel() > slices:  # forward ignores the spare gains, but backward leaves their gradient unwritten
-        return Followup(after=lambda result: refuse_backward(WEIGHT_NORM_SHAPES, _weight_in(result), fault))
+        return _refusing_backward(WEIGHT_NORM_SHAPES, fault)
     WEIGHT_NORM_SHAPES.report(fault)
     return None
 
 
-def _weight_in(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result
+def _refusing_backward(rule: Rule, fault: str) -> Followup:
+    return Followup(
+        after=lambda result: refuse_backward(rule, result[0] if isinstance(result, tuple) else result, fault)
+    )
 
 
-@BATCH_NORM_SHAPES.before(*kernels.BATCH_NORM)
-def check_batch_norm(
-    input: Tensor,
-    weight: Any,
-    bias: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    training: Any = None,
-    *args: Any,
-    **kwargs: Any,
+@BATCH_NORM_SHAPES.before("torch.native_batch_norm")
+def check_statistics_are_given(
+    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: Any, *args: Any, **kwargs: Any
 ) -> None:
-    if isinstance(running_mean, bool):  # the overload without statistics
-        running_mean, running_var, training = None, None, running_mean
     if training is False and (running_mean is None or running_var is None) and storage_of(input) is not None:
         BATCH_NORM_SHAPES.report(
             "evaluation mode needs running_mean and running_var",
             remedy="give both, or pass training=True to use the statistics of the batch",
             error=UnsafeValueError,
         )
-    check_channels(input, weight, bias, running_mean, running_var)
+
+
+@BATCH_NORM_SHAPES.before(kernels.BATCH_NORM_WITHOUT_STATISTICS)
+def check_training(input: Tensor, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any, **_: Any) -> None:
+    check_statistics_are_given(input, weight, bias, None, None, training)
 
 
 @BATCH_NORM_SHAPES.before("torch.batch_norm_update_stats")
@@ -84,18 +81,24 @@ def check_update(input: Tensor, running_mean: Any, running_var: Any, momentum: A
     check_channels(input, None, None, running_mean, running_var)
 
 
-@BATCH_NORM_SHAPES.before(*kernels.BATCH_NORM_WITH_STATISTICS)
+@BATCH_NORM_SHAPES.before(*kernels.BATCH_NORM)
 def check_channels(
-    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *args: Any, **kwargs: Any
-) -> None:
-    if storage_of(input) is None or input.dim() < 2 or not input.numel():
-        return
-    channels = input.size(1)
+    input: Tensor, weight: Any, bias: Any, running_mean: Any = None, running_var: Any = None, *args: Any, **kwargs: Any
+) -> Followup | None:
+    if storage_of(input) is None or input.dim() < 2:
+        return None
+    if not input.numel():
+        is_fatal = input.is_cpu and 0 in input.shape[:2]  # backward divides by both
+        return _refusing_backward(BATCH_NORM_SHAPES, f"the input {tuple(input.shape)} was empty") if is_fatal else None
+    followup = None
     companions = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
     for name, tensor in companions.items():
-        if storage_of(tensor) is not None and tensor.numel() < channels:
-            BATCH_NORM_SHAPES.report(
-                f"input {tuple(input.shape)} has {channels} channels, but {name} is {tuple(tensor.shape)}",
-                error=UnsafeValueError,
-            )
-            return
+        if storage_of(tensor) is None or tensor.numel() >= input.size(1):
+            continue
+        fault = f"input {tuple(input.shape)} has {input.size(1)} channels, but {name} is {tuple(tensor.shape)}"
+        if tensor.numel() or name.startswith("running"):
+            BATCH_NORM_SHAPES.report(fault, error=UnsafeValueError)
+            return None
+        if name == "weight":  # forward takes an empty parameter for none at all
+            followup = _refusing_backward(BATCH_NORM_SHAPES, fault)
+    return followup

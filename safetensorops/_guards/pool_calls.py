@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._backward import check_before_backward, has_backward, refuse_backward
 from safetensorops._compat import kernels
-from safetensorops._compat.tensors import is_real, unobserved
+from safetensorops._compat.tensors import is_real
 from safetensorops._findings import UnsafeValueError
 from safetensorops._geometry import INT64_MAX
 from safetensorops._hooks.operands import one_tuple
-from safetensorops._hooks.triggers import Trigger, on_host, outside, unstrided
+from safetensorops._hooks.triggers import Trigger, outside, unstrided
 from safetensorops._rule import Followup, Rule
-from safetensorops._values import can_scan, entry, first
-from safetensorops._windows import INT32_MAX, Window, as_integer, per_axis, windows_of
+from safetensorops._windows import INT32_MAX, Pooling, as_integer, per_axis
 
 POOL_WINDOW = Rule(
     "pool-window",
@@ -29,59 +27,11 @@ POOL_WINDOW = Rule(
     remedy="give a positive kernel size and stride, and a window that fits the padded input",
 )
 
-POOL_EMPTY_WINDOW = Rule(
-    "pool-empty-window",
-    summary="Backward passes through a max-pool window that saw only padding.",
-    explanation="A dilation wider than the input lets a window step over all of it. Forward gives minus infinity "
-    "and saves an index that lies outside the input; backward writes the gradient to that index.",
-    remedy="use a dilation no larger than the input, or pad the input before pooling",
-)
-
-POOL_INDICES = Rule(
-    "pool-indices",
-    summary="The indices that a max pool returned are out of range by the time of backward.",
-    explanation="The returned indices are the very tensor that backward uses as addresses. Autograd does not "
-    "notice an edit through NumPy or .data.",
-    remedy="edit a clone() of the indices",
-    strict=True,
-)
-
 _ORDINARY = 1 << 15  # no product of two such sizes wraps, and no kernel spins on them
 _ENDLESS = 1 << 32  # idle steps: many seconds at the least
 
 
-class _Pooling(NamedTuple):
-    """One call of a max or average pool."""
-
-    input: Tensor
-    windows: Sequence[Window]
-    ceil_mode: bool
-
-    @classmethod
-    def of(cls, input: Any, dims: int, ceil_mode: Any, *window: Any) -> _Pooling | None:
-        if not is_real(input) or input.is_nested or input.dim() <= dims:
-            return None
-        windows = windows_of(dims, *window)
-        return cls(input, windows, bool(ceil_mode)) if windows else None
-
-    @property
-    def axes(self) -> list[tuple[int, Window]]:
-        return list(zip(self.input.shape[-len(self.windows) :], self.windows, strict=True))
-
-    @property
-    def nonsense(self) -> str | None:
-        return next(filter(None, (window.nonsense for window in self.windows)), None)
-
-    @property
-    def planes(self) -> int:
-        return math.prod(self.input.shape[: -len(self.windows)])
-
-    @property
-    def outputs(self) -> int:
-        return self.planes * math.prod(max(window.positions(size, self.ceil_mode), 0) for size, window in self.axes)
-
-
-def _check(pooling: _Pooling, find_own_fault: Callable[[], str | None]) -> None:
+def _check(pooling: Pooling, find_own_fault: Callable[[], str | None]) -> None:
     fault = pooling.nonsense
     if fault is None:
         fault = _wrapped_size(pooling) or find_own_fault()
@@ -95,7 +45,7 @@ def _uses_qnnpack(input: Tensor) -> bool:
     return input.dtype == torch.quint8 and torch.backends.quantized.engine == "qnnpack"
 
 
-def _wrapped_size(pooling: _Pooling) -> str | None:
+def _wrapped_size(pooling: Pooling) -> str | None:
     input = pooling.input
     for size, window in pooling.axes:
         if fault := window.overflow(size, pooling.ceil_mode):
@@ -107,7 +57,7 @@ def _wrapped_size(pooling: _Pooling) -> str | None:
     return None
 
 
-def _endless(pooling: _Pooling, idle_steps: int) -> str | None:
+def _endless(pooling: Pooling, idle_steps: int) -> str | None:
     size, window = max(pooling.axes, key=lambda axis: axis[1].kernel_size - axis[0])
     if idle_steps < _ENDLESS or window.kernel_size - size < _ORDINARY or not pooling.input.is_cpu:
         return None
@@ -124,12 +74,15 @@ def _odd_window(largest_kernel: int) -> Trigger:
 
 # Max pooling
 
-_PADDED = outside(3, "padding", 0, 0)
-_ODD_MAX_WINDOW = _odd_window(_ORDINARY) | outside(4, "dilation", 1, _ORDINARY) | (_PADDED & unstrided(0, "input"))
+_ODD_MAX_WINDOW = (
+    _odd_window(_ORDINARY)
+    | outside(4, "dilation", 1, _ORDINARY)
+    | (unstrided(0, "input") & outside(3, "padding", 0, 0))
+)
 _SHORT_TUPLE = one_tuple(1, "kernel_size") | one_tuple(3, "padding") | one_tuple(4, "dilation")
 
 
-def _max_pool_fault(pooling: _Pooling, returns_indices: bool) -> str | None:
+def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> str | None:
     input, windows = pooling.input, pooling.windows
     if input.is_mkldnn:
         if blind := next((window for window in windows if window.padding >= window.kernel_size), None):
@@ -152,32 +105,8 @@ def _guard_max_pool(dims: int, targets: Sequence[str], *, returns_indices: bool)
         ceil_mode: Any = False,
         **_: Any,
     ) -> None:
-        if pooling := _Pooling.of(input, dims, ceil_mode, kernel_size, stride, padding, dilation):
+        if pooling := Pooling.of(dims, input, kernel_size, stride, padding, dilation, ceil_mode):
             _check(pooling, lambda: _max_pool_fault(pooling, returns_indices))
-
-    @POOL_EMPTY_WINDOW.after(*targets, when=outside(4, "dilation", 1, 1) & _PADDED & on_host(0, "input"))
-    def check_misses(
-        result: Any,
-        input: Tensor,
-        kernel_size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: Any = False,
-        **_: Any,
-    ) -> None:
-        values = result[0] if returns_indices else result
-        if has_backward(values) and values.is_cpu and values.numel():
-            pooling = _Pooling.of(input, dims, ceil_mode, kernel_size, stride, padding, dilation)
-            if pooling and not pooling.nonsense and (fault := _missed_axis(pooling)):
-                refuse_backward(POOL_EMPTY_WINDOW, values, fault)
-
-
-def _missed_axis(pooling: _Pooling) -> str | None:
-    for size, window in pooling.axes:
-        if (position := window.first_miss(size, pooling.ceil_mode)) is not None:
-            return f"in forward, window {position} ({window}) stepped over a whole axis of size {size}"
-    return None
 
 
 @POOL_WINDOW.before("torch.max_pool2d", "torch.quantized_max_pool2d", when=_SHORT_TUPLE)
@@ -196,28 +125,10 @@ def repeat_short_tuples(
     return Followup((input, kernel_size, stride, padding, dilation, ceil_mode), {})
 
 
-def _guard_indices(dims: int, targets: Sequence[str]) -> None:
-    @POOL_INDICES.after(*targets)
-    def watch_indices(result: tuple[Tensor, Tensor], input: Tensor, *args: Any, **kwargs: Any) -> None:
-        values, indices = result
-        if not has_backward(values):
-            return
-        with unobserved():
-            alias, plane = indices.detach(), math.prod(input.shape[-dims:])
-        if not alias.is_cpu or _stray_index(alias, plane) is None:  # or else a window was empty, and nobody edited
-            check_before_backward(POOL_INDICES, values, lambda: _stray_index(alias, plane))
-
-
-def _stray_index(indices: Tensor, plane: int) -> str | None:
-    with unobserved():
-        stray = first((indices < 0) | (indices >= plane)) if can_scan(indices) else None
-        return None if stray is None else f"{entry('indices', indices, stray)}, but a plane has {plane} elements"
-
-
 # Average pooling
 
 
-def _average_pool_fault(pooling: _Pooling, count_include_pad: bool, divisor: int | None) -> str | None:
+def _average_pool_fault(pooling: Pooling, count_include_pad: bool, divisor: int | None) -> str | None:
     input = pooling.input
     if input.is_mkldnn:
         divisor = math.prod(window.kernel_size for window in pooling.windows)
@@ -246,7 +157,7 @@ def _guard_average_pool(dims: int, target: str) -> None:
         divisor_override: Any = None,
         **_: Any,
     ) -> None:
-        if pooling := _Pooling.of(input, dims, ceil_mode, kernel_size, stride, padding):
+        if pooling := Pooling.of(dims, input, kernel_size, stride, padding, ceil_mode=ceil_mode):
             _check(pooling, lambda: _average_pool_fault(pooling, bool(count_include_pad), as_integer(divisor_override)))
 
 
@@ -283,7 +194,6 @@ for _dims in (1, 2, 3):
     _pools = kernels.pools(_dims)
     _guard_max_pool(_dims, _pools.max, returns_indices=False)
     _guard_max_pool(_dims, [_pools.max_with_indices], returns_indices=True)
-    _guard_indices(_dims, [_pools.max_with_indices, _pools.adaptive_max, _pools.fractional])
     _guard_average_pool(_dims, _pools.average)
     _guard_fractional_pool(_dims, _pools.fractional)
     if _dims < 3:

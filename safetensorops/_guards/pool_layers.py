@@ -30,7 +30,7 @@ class _Layer:
     """A pooling layer as the constructor of one of torch's classes has left it."""
 
     def __init__(self, module: nn.Module, kind: type[nn.Module], dims: int) -> None:
-        self.module, self.dims = module, dims
+        self.module, self.dims, self.has_objected = module, dims, False
         # A subclass with its own forward may give its own meaning to "same", a ratio or a wide padding.
         self.has_torch_forward = type(module).forward is kind.forward
 
@@ -42,8 +42,9 @@ class _Layer:
         return list(value) if isinstance(value, (tuple, list)) else [value]
 
     def object(self, name: str, fault: str, **options: Any) -> None:
-        options.setdefault("error", UnsafeValueError)
-        POOL_ARGUMENTS.report(f"{name}={self.get(name)!r} {fault}", **options)
+        if not self.has_objected:  # under `warn`, the first fault often brings others with it
+            self.has_objected = True
+            POOL_ARGUMENTS.report(f"{name}={self.get(name)!r} {fault}", **{"error": UnsafeValueError, **options})
 
     def require_range(self, name: str, low: int, high: int = INT64_MAX) -> None:
         numbers = [number for number in map(as_integer, self.items(name)) if number is not None]

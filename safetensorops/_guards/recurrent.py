@@ -61,13 +61,13 @@ _guard_cell("torch.gru_cell", gates=3)
 
 @RNN_SHAPES.before("torch.lstm", when=on_host(0) & odd_recurrence(gates=4))
 def check_lstm(*args: Any, **kwargs: Any) -> None:
-    if (stack := _Stack.of(args, kwargs, states=2)) and (fault := stack.weight_fault(4) or stack.onednn_fault()):
+    if (stack := _Stack.of(args, kwargs, states=2)) and (fault := stack.fault(4) or stack.onednn_fault()):
         RNN_SHAPES.report(fault)
 
 
 @RNN_SHAPES.before("torch.gru", when=on_host(0) & odd_recurrence(gates=3))
 def check_gru(*args: Any, **kwargs: Any) -> None:
-    if (stack := _Stack.of(args, kwargs, states=1)) and (fault := stack.weight_fault(3)):
+    if (stack := _Stack.of(args, kwargs, states=1)) and (fault := stack.fault(3)):
         RNN_SHAPES.report(fault)
 
 
@@ -105,9 +105,11 @@ class _Stack:
             return None
         return cls(call, input, hx) if all(state.dim() >= 3 for state in hx) else None
 
-    def weight_fault(self, gates: int) -> str | None:
+    def fault(self, gates: int) -> str | None:
         if any(state.dim() > 3 for state in self.states):
             return f"the state is {tuple(self.states[0].shape)}, but must have three dimensions"
+        if len(self.states[-1]) < len(self.states[0]):
+            return f"h_0 is {tuple(self.states[0].shape)}, but c_0 is {tuple(self.states[-1].shape)}"
         rows, width = gates * self.hidden_size, self.input.size(-1)
         for index, (w_ih, w_hh, *_) in enumerate(self.layers):
             layer = index // self.directions
@@ -126,10 +128,9 @@ class _Stack:
     def onednn_fault(self) -> str | None:
         """What only the oneDNN kernel gets wrong. The plain one broadcasts, or raises."""
         batch = self._even_batch()
-        uses_onednn = self.input.dtype in _ONEDNN_DTYPES and not self.is_projected and self.input.numel() > 0
-        if batch is None or not (
-            uses_onednn and torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()
-        ):
+        has_onednn = torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()
+        suits_onednn = self.input.dtype in _ONEDNN_DTYPES and not self.is_projected and self.input.numel() > 0
+        if batch is None or not (has_onednn and suits_onednn):
             return None
         if self.input.dim() > 3:
             return f"the input is {tuple(self.input.shape)}, but must have three dimensions"

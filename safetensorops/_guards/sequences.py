@@ -11,6 +11,7 @@ from torch import Tensor
 from safetensorops import _values
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._findings import UnsafeIndexError
 from safetensorops._geometry import INT64_MAX, as_integers
 from safetensorops._hooks.operands import holds_beyond, holds_outside, is_empty, is_false, out_of_order
 from safetensorops._hooks.triggers import TRUE_FLAG, Trigger
@@ -83,7 +84,10 @@ def check_lengths(input: Tensor, lengths: Tensor, batch_first: Any) -> None:
         return
     longest, steps = max(values_of(lengths), default=0), input.size(1 if batch_first else 0)
     if longest > steps:
-        PACKED_SEQUENCE.report(f"a length is {longest}, but the padded input {tuple(input.shape)} has {steps} steps")
+        PACKED_SEQUENCE.report(
+            f"a length is {longest}, but the padded input {tuple(input.shape)} has {steps} steps",
+            error=UnsafeIndexError,
+        )
 
 
 @PACKED_SEQUENCE.before(

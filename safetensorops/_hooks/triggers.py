@@ -22,10 +22,14 @@ class Trigger:
     reads_tensors: bool = False
 
     def __or__(self, other: Trigger) -> Trigger:
-        return Trigger("any_of", subject=(self, other))
+        return self._join("any_of", other)
 
     def __and__(self, other: Trigger) -> Trigger:
-        return Trigger("all_of", subject=(self, other))
+        return self._join("all_of", other)
+
+    def _join(self, kind: str, other: Trigger) -> Trigger:
+        sides = (side.parts if side.kind == kind else (side,) for side in (self, other))  # flat is faster
+        return Trigger(kind, subject=sum(sides, ()))
 
     @property
     def parts(self) -> tuple[Trigger, ...]:

@@ -116,6 +116,12 @@ def update_of_empty_statistics():
     torch.batch_norm_update_stats(torch.ones(2, 3), torch.empty(0), torch.empty(0), 0.1)
 
 
+@refused("batch-norm-shapes")
+def backward_of_an_empty_batch():
+    x = torch.ones(0, 1, requires_grad=True)
+    torch.native_batch_norm(x, None, None, torch.zeros(1), torch.ones(1), False, 0.1, 1e-5)[0].sum().backward()
+
+
 @lookalike("batch-norm-shapes")
 def statistics_left_out_or_to_spare():
     x, means = torch.ones(2, 3), torch.zeros(4)
