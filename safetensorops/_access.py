@@ -40,6 +40,20 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def tensors_within(root: Any) -> list[Tensor]:
+    """The tensors in nested containers and modules, such as a checkpoint."""
+    found, seen, pending = [], set(), [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (dict, list, tuple, torch.nn.Module)) and id(value) not in seen:
+            seen.add(id(value))
+            members = vars(value) if isinstance(value, torch.nn.Module) else value
+            pending += members.values() if isinstance(members, dict) else members
+    return found
+
+
 def inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in([*args, *(value for name, value in kwargs.items() if name != "out")])
 

@@ -40,6 +40,17 @@ class Geometry(NamedTuple):
             return 0
         return self.offset + 1 + sum(map(operator.mul, self.sizes, self.strides)) - sum(self.strides)
 
+    @property
+    def gapless_end(self) -> int:
+        """One past the last element that is reached from the first without crossing an unused one."""
+        if 0 in self.sizes:
+            return self.offset
+        run = 1
+        for stride, size in sorted(zip(self.strides, self.sizes, strict=True)):
+            if stride <= run:
+                run += (size - 1) * stride
+        return self.offset + run
+
     def impose(self, tensor: Tensor, storage: UntypedStorage) -> None:
         """Give `tensor` this geometry on `storage`, and leave its version and its graph alone."""
         nbytes = storage.nbytes()
@@ -65,10 +76,15 @@ def as_integers(values: Any) -> tuple[int, ...] | None:
         return None
 
 
-def geometry_after_resize(tensor: Tensor, *sizes: Any, size: Any = None, **_: Any) -> Geometry | None:
+def asked_sizes(*sizes: Any, size: Any = None, **_: Any) -> tuple[int, ...] | None:
+    """The sizes among the arguments of resize_; None if they are not plain."""
     if size is None:
         size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-    asked = as_integers(size)
+    return as_integers(size)
+
+
+def geometry_after_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Geometry | None:
+    asked = asked_sizes(*args, **kwargs)
     return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
 
 

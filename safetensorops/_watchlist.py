@@ -17,7 +17,8 @@ Note = TypeVar("Note")
 class Watchlist(Generic[Note]):
     """Maps storages to notes without keeping them alive. A note must not refer to its storage."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_death: Callable[[int], None] | None = None) -> None:
+        self._on_death = on_death
         self.addresses = AddressSet()
         self._entries: dict[int, tuple[Note, Any]] = {}
 
@@ -30,7 +31,7 @@ class Watchlist(Generic[Note]):
 
     def put(self, storage: UntypedStorage, note: Note) -> None:
         address = storages.address(storage)
-        self._entries[address] = note, self._weak_reference(storage, lambda _: self._forget(address))
+        self._entries[address] = note, self._weak_reference(storage, lambda _: self._bury(address))
         self.addresses.add(address)
 
     def discard(self, storage: UntypedStorage) -> None:
@@ -44,11 +45,16 @@ class Watchlist(Generic[Note]):
         self.addresses.discard(address)
         self._entries.pop(address, None)
 
+    def _bury(self, address: int) -> None:
+        self._forget(address)
+        if self._on_death is not None:
+            self._on_death(address)
+
     def _weak_reference(self, storage: UntypedStorage, on_death: Callable[[Any], None]) -> Any:
         if storages.OBJECTS_LAST:
             return weakref.ref(storage, on_death)
         # Old releases give no notice of a storage's death, so the dead are cleared out here.
         for address, (_, reference) in self._entries.copy().items():
             if reference.expired():
-                self._forget(address)
+                self._bury(address)
         return storages.WeakReference(storage)

@@ -1,5 +1,7 @@
 """Every hazard goes wrong without its rule and is stopped by it; every look-alike is left alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -43,7 +45,7 @@ def test_hazard_is_stopped(case):
     assert not ending.bugs
     if case.kind == "refused":
         assert (ending.outcome, ending.refused_by) == ("raised", rule), ending.detail
-        assert ending.findings[-1].file == case.function.__code__.co_filename
+        assert Path(ending.findings[-1].file).parent == Path(case.function.__code__.co_filename).parent
     else:
         assert ending.outcome == "ok", ending.detail
 

@@ -57,6 +57,9 @@ def test_rule_has_a_hazard_and_a_lookalike(name):
 @by_rule
 def test_wrong_example_is_found(name):
     ending = run_in_own_tier(name, "Wrong")
+    if "| makes the owner raise |" in page(name):
+        assert (ending.outcome, isolated(partial(run_example, example(name, "Wrong")[0])).outcome) == ("raised", "ok")
+        return
     assert ending.outcome in {"ok", "raised"}, ending.detail
     assert [(finding.rule, finding.file) for finding in ending.findings] == [(name, "example.py")], ending.detail
 

@@ -7,21 +7,25 @@ import types
 import torch
 
 _MODULES = ("_nn", "_linalg", "_fft", "_special", "_sparse")
-_OPERATORS = {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+_OPERATORS = {
+    name.removeprefix("aten::").partition(".")[0]
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("aten::")
+}
 
 # These look at metadata only, or make views, or may do either: none is sure to touch the data.
 _BLIND = frozenset(
     """
     adjoint alias align_as align_tensors align_to as_strided as_strided_ atleast_1d atleast_2d atleast_3d
     broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices conj conj_physical
-    conj_physical_ crow_indices cudnn_is_acceptable dense_dim dequantize detach detach_ diagonal dim dsplit
+    conj_physical_ crow_indices cudnn_is_acceptable data_ptr dense_dim dequantize detach detach_ diagonal dim dsplit
     element_size expand expand_as flatten_dense_tensors get_device hsplit imag indices linalg_diagonal meshgrid
     moveaxis movedim narrow numel permute positive q_per_channel_axis q_per_channel_scales q_per_channel_zero_points
     q_scale q_zero_point qscheme real record_stream refine_names rename rename_ requires_grad_ resize_ resize_as_
     resolve_conj resolve_neg result_type retain_grad row_indices select set_ size slice_inverse sparse_bsc_tensor
-    sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor sparse_dim
-    split split_with_sizes squeeze squeeze_ storage_offset stride sum_to_size swapaxes swapaxes_ swapdims swapdims_
-    t t_ tensor_split to_dense transpose transpose_ unbind unflatten unflatten_dense_tensors unfold unsafe_chunk
+    sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor sparse_dim split
+    split_with_sizes squeeze squeeze_ storage_offset stride sum_to_size swapaxes swapaxes_ swapdims swapdims_ t t_
+    tensor_split to_dense transpose transpose_ unbind unflatten unflatten_dense_tensors unfold unsafe_chunk
     unsafe_split unsafe_split_with_sizes unsqueeze unsqueeze_ values view view_as view_as_complex view_as_real vsplit
     """.split()
 )
@@ -43,7 +47,10 @@ _UPDATING_OPERATORS = frozenset(
 )
 
 
-def _touches_data(name: str) -> bool:
+def touches_data(path: str) -> bool:
+    name = name_of(path)
+    if path.startswith("torch.UntypedStorage."):
+        return False
     if name in _BINDINGS or name == "is_nonzero":
         return True
     if name.startswith("__"):
@@ -83,10 +90,25 @@ def name_of(path: str) -> str:
 FUNCTIONS = tuple(_functions())
 """Every native function. Only these can take `out=`."""
 
-OPERATIONS = tuple(path for path in (*FUNCTIONS, *_methods()) if _touches_data(name_of(path)))
-"""Every function, method and operator that may read or write the data of its operands."""
+EVERYTHING = (*FUNCTIONS, *_methods())
+"""Every native function, method and operator."""
+
+OPERATIONS = tuple(filter(touches_data, EVERYTHING))
+"""Those that may read or write the data of its operands."""
 
 IN_PLACE = tuple(path for path in OPERATIONS if is_in_place(name_of(path)))
 """Those that write to their first operand."""
 
 DLPACK_EXPORTS = ("torch._C._to_dlpack", "torch._C._to_dlpack_versioned")
+EXPORTS = ("torch.Tensor.numpy", "torch.Tensor.__deepcopy__", "torch.Tensor._reduce_ex_internal", *DLPACK_EXPORTS)
+"""Ways for data to leave a tensor without an operation."""
+
+ARCHIVE_WRITER = "torch._C.PyTorchFileWriter.__init__"
+SAVE = ("torch.save", "torch.serialization.save")
+SHARING = ("torch.UntypedStorage._share_fd_cpu_", "torch.UntypedStorage._share_filename_cpu_")
+STORAGE_METHODS = tuple(
+    f"torch.UntypedStorage.{name}"
+    for name in "_get_filename _share_fd_cpu_ _share_filename_cpu_ copy_ data_ptr fill_ is_shared resize_".split()
+)
+COMPILED_RESIZES = tuple(f"torch.ops.inductor.resize_storage_bytes_{overload}._op" for overload in ("", ".default"))
+"""How compiled code frees and regrows a storage."""

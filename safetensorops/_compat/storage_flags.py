@@ -1,4 +1,4 @@
-"""Two flags of a storage that torch honours but gives Python no way to set and clear.
+"""Two flags of a storage that torch honours but mostly gives Python no way to set and clear.
 
 Each is found by watching which bytes torch's own API changes, and is tried on a scratch storage
 before it is used. Storages are given by address, and the caller knows them to be alive.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,11 @@ from torch import Tensor
 from safetensorops._compat.tensors import unobserved
 
 _FLAGS = range(32, 72)  # the flags lie somewhere in these bytes of a StorageImpl, beyond its counters
+_MARK_ERROR = "Cannot access data pointer of Storage"
 _marked: set[int] = set()
+
+_private: Any = torch._C
+_clear_message = getattr(_private, "_clear_storage_data_ptr_access_error_msg", None)  # recent CUDA builds
 
 
 def _byte(address: int) -> ctypes.c_bool:
@@ -95,28 +100,34 @@ def _write(address: int, offsets: tuple[int, ...], value: bool) -> None:
         _byte(address + offset).value = value
 
 
-def can_mark() -> bool:
-    return bool(_mark_offsets())
-
-
 def is_marked(address: int) -> bool:
     return address in _marked
 
 
-def mark(address: int) -> None:
+def mark(address: int, place: str | None) -> None:
     """Make every access to the storage's data raise, through any view and from any caller."""
-    offsets = _mark_offsets()
-    if offsets and not _byte(address + offsets[0]).value:  # a check that torch set itself is left alone
+    if _clear_message is not None:
+        _marked.add(address)
+        _private._set_storage_data_ptr_access_error_msg(address, f"{_MARK_ERROR} that was freed at {place}")
+    elif (offsets := _mark_offsets()) and not _byte(address + offsets[0]).value:  # torch's own checks stay as they are
         _marked.add(address)
         _write(address, offsets, True)
 
 
 def unmark(address: int) -> None:
-    if address in _marked:
-        _marked.discard(address)
+    if address not in _marked:
+        return
+    _marked.discard(address)
+    if _clear_message is not None:
+        _clear_message(address)
+    else:
         _write(address, _mark_offsets(), False)
 
 
 def forget(address: int) -> None:
     """The storage is dying, and its address may be reused."""
     _marked.discard(address)
+
+
+def is_mark_error(error: BaseException) -> bool:
+    return type(error) is RuntimeError and _MARK_ERROR in str(error)

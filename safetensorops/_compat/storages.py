@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef as WeakReference
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetensorops._compat import layout, storage_flags
 from safetensorops._compat.tensors import unobserved
 
-__all__ = ["OBJECTS_LAST", "WeakReference", "address", "allocator_of", "is_shared_host_memory", "untyped", "use_count"]
-
+WeakReference = StorageWeakRef
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
 
 
@@ -60,3 +59,44 @@ def _allocator_offset() -> int | None:
         return int(layout.find_offsets()["allocator"])
     except layout.UnknownLayoutError:
         return None
+
+
+def tensor_count(storage: UntypedStorage) -> int | None:
+    """How many tensors use the storage, where torch tells."""
+    count = use_count(storage)
+    return None if count is None else count - 1  # the Python object is an owner too
+
+
+def without_lasting_objects() -> str | None:
+    return None if OBJECTS_LAST else "this torch gives no notice when a storage dies"
+
+
+def move_to_copy(storage: UntypedStorage) -> object | None:
+    """Give the storage a copy of its memory. Returns a new owner of the old block, or None if torch cannot."""
+    with unobserved():
+        if hasattr(storage, "_swap_data_ptr_"):
+            keeper: object = storage.clone()
+            resizable = storage.resizable()
+            storage._swap_data_ptr_(keeper)
+            storage_flags.set_resizable(address(storage), resizable)
+            return keeper
+        try:
+            lazy_copy: object = torch._lazy_clone(
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            )
+        except (AttributeError, RuntimeError):
+            return None
+        storage.data_ptr()  # the first writer of copy-on-write memory moves out
+        return lazy_copy
+
+
+def is_resizable(storage: UntypedStorage) -> bool:
+    """False also where torch does not tell."""
+    return hasattr(storage, "resizable") and bool(storage.resizable())
+
+
+def crashes_if_grown(storage: UntypedStorage) -> bool:
+    """Shared memory has no allocator, even once it has been freed and no longer calls itself shared."""
+    if storage.device.type == "cpu" and is_resizable(storage) and allocator_of(storage) == 0:
+        return True
+    return is_shared_host_memory(storage)

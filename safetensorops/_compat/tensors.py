@@ -75,3 +75,12 @@ def unversioned() -> AbstractContextManager[None]:
     """Run in-place ops that leave version counters as they are."""
     c: Any = torch._C
     return _switched(lambda: c.ExcludeDispatchKeyGuard(c.DispatchKeySet(c.DispatchKey.ADInplaceOrView)))
+
+
+def view_count(tensor: Tensor) -> int:
+    """At most how many views have this tensor as their base."""
+    return tensor._use_count() - 1 if hasattr(tensor, "_use_count") else 0
+
+
+def inside_functional(tensor: Tensor) -> Tensor:
+    return torch._from_functional_tensor(tensor)

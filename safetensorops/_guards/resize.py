@@ -7,22 +7,22 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat import storage_flags, storages
+from safetensorops._compat import catalog, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import (
-    INT64_MAX,
-    Geometry,
-    as_integers,
-    bytes_needed,
-    geometry_after_resize,
-    geometry_after_set,
+from safetensorops._findings import UnsafeOperationError
+from safetensorops._geometry import INT64_MAX, Geometry, bytes_needed, geometry_after_resize, geometry_after_set
+from safetensorops._hooks.handlers import Outcome
+from safetensorops._hooks.triggers import OUTGROWS_STORAGE, foreign, given
+from safetensorops._resizing import (
+    RESIZE,
+    RESIZE_AS,
+    SET,
+    STORAGE_RESIZE,
+    forbid_growth,
+    reallocation,
+    reshaped,
 )
-from safetensorops._hooks.triggers import ALWAYS, OUTGROWS_STORAGE, foreign
 from safetensorops._rule import Followup, Rule
-
-RESIZE = "torch.Tensor.resize_"
-RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")
-SET = "torch.Tensor.set_"
 
 FAILED_RESIZE = Rule(
     "failed-resize",
@@ -83,48 +83,28 @@ def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
 
 
 @SHARED_GROWTH.before(RESIZE, when=OUTGROWS_STORAGE & foreign(0), core=True)
-def check_shared_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    if (storage := storage_of(tensor)) is not None:
-        _check_growth(storage, geometry_after_resize(tensor, *args, **kwargs), tensor)
+@SHARED_GROWTH.before(*RESIZE_AS, SET, STORAGE_RESIZE, when=foreign(), core=True)
+def check_shared_growth(*args: Any, **kwargs: Any) -> None:
+    request = reallocation(args, kwargs)
+    # Freeing needs no allocator, but every other size does, even a smaller one.
+    if request is not None and request.nbytes > 0 and storages.crashes_if_grown(request.storage):
+        SHARED_GROWTH.report(f"shared memory of {request.storage.nbytes()} bytes cannot become {request.nbytes} bytes")
 
 
-@SHARED_GROWTH.before(*RESIZE_AS, when=foreign(), core=True)
-def check_shared_resize_as(input: Tensor, the_template: Tensor, **_: Any) -> None:
-    if isinstance(the_template, Tensor) and not the_template.is_nested:
-        check_shared_resize(input, the_template.shape)
-
-
-@SHARED_GROWTH.before(SET, core=True)
-def check_shared_set(
-    tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
-) -> None:
-    storage = storage_of(source) if isinstance(source, Tensor) else storages.untyped(source)
-    if size is not None and storage is not None and storage_of(tensor) is not None:
-        _check_growth(storage, geometry_after_set(source, storage_offset, size, stride), tensor)
-
-
-@SHARED_GROWTH.before("torch.UntypedStorage.resize_", when=foreign(0), core=True)
-def check_shared_storage(storage: UntypedStorage, nbytes: Any, /) -> None:
-    # Every size but 0 is reallocated, even a smaller one.
-    if (asked := as_integers([nbytes])) and asked[0] > 0 and storages.is_shared_host_memory(storage):
-        SHARED_GROWTH.report(f"shared memory of {storage.nbytes()} bytes cannot be reallocated to {asked[0]}")
-
-
-def _check_growth(storage: UntypedStorage, asked: Geometry | None, tensor: Tensor) -> None:
-    if asked is None:
-        return
-    needed = asked.end * tensor.element_size()
-    if needed > storage.nbytes() and storages.is_shared_host_memory(storage):
-        SHARED_GROWTH.report(
-            f"size {asked.sizes} needs {needed} bytes, but the shared memory has {storage.nbytes()} and cannot grow"
-        )
+@SHARED_GROWTH.before(*catalog.FUNCTIONS, when=foreign(keyword="out"))
+def check_shared_out(*_: Any, out: Any = None, **__: Any) -> Followup | None:
+    return forbid_growth(
+        out,
+        storages.crashes_if_grown,
+        lambda storage: SHARED_GROWTH.report(f"out= would have to grow shared memory of {storage.nbytes()} bytes"),
+    )
 
 
 # failed-resize
 
 
 @FAILED_RESIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
-@FAILED_RESIZE.before(*RESIZE_AS, when=ALWAYS, core=True)
+@FAILED_RESIZE.before(*RESIZE_AS, core=True)
 def protect_resize(input: Tensor, *args: Any, **kwargs: Any) -> Followup | None:
     saved = _Saved.of(input)
     return None if saved is None else Followup(after=saved.supply_memory, failed=saved.restore)
@@ -134,6 +114,17 @@ def protect_resize(input: Tensor, *args: Any, **kwargs: Any) -> Followup | None:
 def protect_set(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
     saved = _Saved.of(tensor)
     return None if saved is None else Followup(after=saved.supply_memory_unless_freed, failed=saved.restore)
+
+
+@FAILED_RESIZE.failed(*catalog.FUNCTIONS, when=given(keyword="out"), outcome=Outcome.RESHAPED)
+def restore_out(error: BaseException, snapshot: list[Any], /, *_: Any, out: Any, **__: Any) -> None:
+    for tensor, storage, former, _nbytes in reshaped(out, snapshot):
+        is_unsafe = bytes_needed(tensor) > storage.nbytes()
+        left = tuple(tensor.shape)
+        former.impose(tensor, storage)
+        # A program that catches some other error has done nothing wrong, and a refusal has been recorded already.
+        if is_unsafe and not isinstance(error, UnsafeOperationError):
+            FAILED_RESIZE.repaired(f"the call failed but left out= with size {left}; size {former.sizes} is restored")
 
 
 class _Saved:
@@ -174,7 +165,7 @@ class _Saved:
 
 
 def _grow(storage: UntypedStorage, nbytes: int) -> bool:
-    if storages.is_shared_host_memory(storage):
+    if storages.crashes_if_grown(storage):
         return False
     storage_flags.unmark(storages.address(storage))
     try:

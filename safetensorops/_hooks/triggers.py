@@ -75,6 +75,11 @@ def is_buffer(position: int, keyword: str | None = None) -> Trigger:
     return _on("is_buffer", position, keyword)
 
 
+def read_only(position: int, keyword: str | None = None) -> Trigger:
+    """The argument is a buffer that may not be written."""
+    return _on("read_only", position, keyword)
+
+
 def outside(position: int, keyword: str | None, low: int, high: int) -> Trigger:
     """The argument, or an item of it, is anything but a plain integer from `low` to `high`."""
     return _on("outside", position, keyword, low=low, high=high)
@@ -121,5 +126,5 @@ def other_shape(position: int, keyword: str | None = None) -> Trigger:
 
 
 def other_layout(position: int, keyword: str | None = None) -> Trigger:
-    """The same for shape, strides and element size."""
+    """The same for shape and strides; it also fires for tensors with gaps between their elements."""
     return _on("other_layout", position, keyword, reads_tensors=True)

@@ -98,6 +98,13 @@ def shared_storage_reallocated():
     torch.ones(4).share_memory_().untyped_storage().resize_(8)
 
 
+@refused("shared-growth", needs=hasattr(torch.UntypedStorage, "resizable"))
+def shared_storage_freed_and_regrown():
+    t = torch.ones(4).share_memory_()
+    free(t)
+    t.untyped_storage().resize_(16)
+
+
 @lookalike("failed-resize", "invalid-size")
 def resize_keeps_contents_and_views():
     t = torch.arange(6.0)

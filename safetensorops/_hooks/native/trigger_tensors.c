@@ -95,6 +95,22 @@ static bool unstrided(const Trigger *trigger, const Call *call)
     return any_operand(trigger, call, is_unstrided);
 }
 
+static bool read_only(const Trigger *trigger, const Call *call)
+{
+    PyObject *value = call_argument(call, trigger->argument);
+    Py_buffer view;
+    if (value == NULL || !PyObject_CheckBuffer(value)) {
+        return false;
+    }
+    if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES) < 0) {
+        PyErr_Clear();
+        return true;
+    }
+    bool is_read_only = view.readonly;
+    PyBuffer_Release(&view);
+    return is_read_only;
+}
+
 static bool is_held(const Trigger *trigger, PyObject *item)
 {
     const TensorImpl *tensor = tensor_impl(item);
@@ -113,12 +129,14 @@ static bool same_geometry(PyObject *left, PyObject *right, bool with_strides)
         return false;
     }
     Shape x = tensor_shape(a), y = tensor_shape(b);
-    bool same = x.ndim == y.ndim && (!with_strides || tensor_itemsize(a) == tensor_itemsize(b));
+    bool same = x.ndim == y.ndim;
+    double numel = 1;
     for (int64_t dim = 0; same && dim < x.ndim; dim++) {
         same = x.sizes[dim] == y.sizes[dim]
                && (!with_strides || x.sizes[dim] == 1 || x.strides[dim] == y.strides[dim]);
+        numel *= (double)x.sizes[dim];
     }
-    return same;
+    return same && (!with_strides || elements_reached(x) == numel);
 }
 
 /* Compare the trigger's argument with the first, item by item. An empty sequence matches anything. */
@@ -185,6 +203,7 @@ const TriggerKind tensor_triggers[] = {
     {"on_device", on_device, NULL},
     {"on_host", on_host, NULL},
     {"unstrided", unstrided, NULL},
+    {"read_only", read_only, NULL},
     {"held", held, NULL},
     {"other_shape", other_shape, NULL},
     {"other_layout", other_layout, NULL},
