@@ -1,0 +1,80 @@
+"""No affected build is at hand, so the gate is forced open and the workarounds are watched."""
+
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import safetensorops
+from safetensorops._guards import development_builds
+from tests.isolation import isolated
+
+AFFECTED = "2.1.0.dev20230515+cpu"
+
+
+@pytest.mark.parametrize(
+    ("version", "is_affected"),
+    [(AFFECTED, True), ("2.1.0a0+git1234", True), ("2.1.0.dev20230801", False), ("2.1.0", False), ("2.0.1", False)],
+)
+def test_gate(monkeypatch, version, is_affected):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert (development_builds.unaffected() is None) == is_affected
+
+
+def as_version(version, program, **expected):
+    real, torch.__version__ = torch.__version__, version
+    safetensorops.install()
+    torch.__version__ = real
+    program(**expected)
+
+
+def products_see_onednn(enabled):
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.mm.default:
+                seen.append(torch.backends.mkldnn.enabled)
+            return func(*args, **(kwargs or {}))
+
+    single, brain = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bfloat16)
+    with Watching():
+        assert (brain @ brain).sum() == 8
+        with pytest.raises(RuntimeError):
+            torch.mm(brain, brain[:1])
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            torch.matmul(single, single)
+        single @ single
+    assert seen == [enabled, enabled, enabled, True] and torch.backends.mkldnn.enabled
+
+
+def inner_tensor_outlasts_the_kernel(held):
+    """A torch function mode runs after the kernel has replaced the inner tensor, but before the call ends."""
+    wrapper = torch._to_functional_tensor(torch.ones(2))
+    inner = weakref.ref(torch._from_functional_tensor(wrapper))
+    alive = []
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            alive.append(inner() is not None)
+            return result
+
+    with Watching():
+        wrapper.resize_(3, 3)
+    assert alive == [held] and inner() is None
+
+
+@pytest.mark.parametrize(("version", "is_affected"), [(AFFECTED, True), ("2.1.0", False)])
+def test_bf16_products_avoid_onednn(version, is_affected):
+    ending = isolated(partial(as_version, version, products_see_onednn, enabled=not is_affected))
+    assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail
+
+
+@pytest.mark.parametrize(("version", "is_affected"), [(AFFECTED, True), ("2.1.0", False)])
+def test_functional_resize_keeps_the_inner_tensor(version, is_affected):
+    ending = isolated(partial(as_version, version, inner_tensor_outlasts_the_kernel, held=is_affected))
+    assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail
