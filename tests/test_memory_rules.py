@@ -1,0 +1,141 @@
+"""What the catalogue of cases cannot say about the memory rules: policies, places, and leaving nothing behind."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import safetensorops
+from safetensorops import UnsafeOperationError, _engine
+from safetensorops._compat import catalog
+from safetensorops._hooks.handlers import find_target
+from tests.cases import free
+from tests.cases.autograd import FUSES_ON_CPU, SHOWS_SAVED_TENSORS, step, threes
+from tests.cases.borrowed_memory import LOADS_MAPPED, checkpoint
+from tests.cases.freed_storage import HAS_MARKS
+from tests.isolation import isolated, script
+
+needs_marks = pytest.mark.skipif(not HAS_MARKS, reason="this torch cannot mark a storage")
+
+
+def test_use_after_free_names_both_lines():
+    t = torch.ones(4)
+    with safetensorops.guard(), pytest.raises(UnsafeOperationError) as refusal:
+        t.untyped_storage().resize_(0)
+        t.sum()
+    finding = refusal.value.finding
+    assert (finding.file, finding.cause) == (__file__, f"{__file__}:{finding.line - 1}")
+
+
+def test_a_storage_freed_in_one_scope_is_known_in_the_next():
+    t = torch.ones(4)
+    safetensorops.guard(free)(t)
+    with pytest.raises(UnsafeOperationError):
+        safetensorops.guard(lambda: t + 1)()
+
+
+@pytest.mark.core
+def test_a_failed_resize_is_undone_and_recorded_under_log():
+    t = torch.arange(4.0)
+    with safetensorops.guard("log") as found, pytest.raises(RuntimeError):
+        t.resize_(-1, 2)
+    assert t.tolist() == [0, 1, 2, 3]
+    assert [(finding.rule, finding.repaired) for finding in found] == [("invalid-size", False), ("failed-resize", True)]
+
+
+@pytest.mark.core
+def test_a_failed_resize_keeps_the_graph_usable():
+    saved, x = torch.frombuffer(bytearray(16), dtype=torch.float32), torch.ones(4, requires_grad=True)
+    loss = (saved * x).sum()
+    with safetensorops.guard(), pytest.raises(RuntimeError, match="not resizable"):
+        saved.resize_(1000)
+    loss.backward()
+    assert x.grad.tolist() == [0] * 4
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("policy", "is_pinned"), [("raise", True), ("log", False)])
+def test_only_the_raise_policy_pins(policy, is_pinned):
+    weight, source = nn.Parameter(torch.zeros(2)), bytearray(8)
+    with safetensorops.guard(policy):
+        weight.data = torch.frombuffer(source, dtype=torch.float32)
+    if is_pinned:
+        with pytest.raises(BufferError):
+            source.clear()
+    else:
+        source.clear()
+    assert len(source) == (8 if is_pinned else 0)
+
+
+@pytest.mark.skipif(_engine.why_inactive("live-export") is not None, reason="no notice of a storage's death")
+def test_a_pin_goes_with_the_memory():
+    weight, source = nn.Parameter(torch.zeros(2)), bytearray(8)
+    with safetensorops.guard(strict=True):
+        weight.data = torch.frombuffer(source, dtype=torch.float32)
+        weight.data = torch.zeros(2)
+        source.clear()
+    assert not source
+
+
+def sum_through_torch_ops():
+    t = torch.ones(2000)
+    free(t)
+    torch.ops.aten.sum(t)
+
+
+@needs_marks
+def test_a_mark_stops_callers_that_python_cannot_see():
+    assert isolated(sum_through_torch_ops, {}).outcome == "crash"
+    ending = isolated(sum_through_torch_ops, {"strict": True})
+    assert ending.outcome == "raised" and "Cannot access data pointer" in ending.detail
+
+
+def marks_come_and_go():
+    t = torch.ones(4)
+    with safetensorops.guard(strict=True):
+        free(t)
+        torch.ops.inductor.resize_storage_bytes_(t, 16)
+        torch.ops.aten.zero_(t)
+        free(t)
+    assert t.untyped_storage().data_ptr() == 0 and not t.is_shared()
+    torch.ops.aten.resize_(t, [8])
+    with safetensorops.guard("log", strict=True):
+        free(t)
+        torch.ops.aten.resize_(t, [16])
+
+
+@needs_marks
+def test_marks_go_with_regrowth_and_with_the_hooks():
+    ending = isolated(marks_come_and_go)
+    assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
+
+
+@pytest.mark.skipif(not (FUSES_ON_CPU and SHOWS_SAVED_TENSORS), reason="no fused optimizers on the CPU")
+def test_an_early_fused_step_is_reported_without_a_bump_under_log():
+    p = threes()
+    with safetensorops.guard("log") as found:
+        loss = (p * p).sum()
+        step(torch.optim.SGD([p], lr=1, fused=True))
+        loss.backward()
+    assert p._version == 0 and [finding.rule for finding in found] == ["early-fused-step"]
+
+
+@pytest.mark.skipif(not (LOADS_MAPPED and os.path.exists("/proc/self/maps")), reason="needs mmap=True on Linux")
+def test_a_checkpoint_mapped_before_the_guards_came_on_survives():
+    with checkpoint() as path:
+        done = script(f"""
+            import torch, safetensorops
+            state = torch.load({path!r}, mmap=True)
+            safetensorops.install()
+            torch.save(state, {path!r})
+            print(state["w"].mean().item(), torch.load({path!r})["w"].mean().item())
+        """)
+    assert done.stdout == "1.0 1.0\n", done.stderr
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases lack some")
+def test_private_targets_are_spelt_right():
+    """An absent target is skipped in silence, so a slip in a name would switch a guard off."""
+    paths = (*catalog.EXPORTS, *catalog.SHARING, *catalog.STORAGE_METHODS, *catalog.COMPILED_RESIZES)
+    assert [path for path in (*paths, catalog.ARCHIVE_WRITER) if find_target(path) is None] == []
