@@ -97,5 +97,7 @@ def test_error_crosses_from_a_loader_worker():
     safetensorops.install()
     loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: unsafe())
     loader.multiprocessing_context = "fork"
+    batches = iter(loader)
     with pytest.raises(UnsafeOperationError, match=rf"(?s)\[pool-arguments\].*at: .*:{UNSAFE_LINE}\n.*remedy"):
-        list(loader)
+        next(batches)
+    assert not list(batches)  # which also ends the worker
