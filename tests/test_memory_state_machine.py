@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import safetensorops
 from safetensorops import UnsafeOperationError, _engine
-from safetensorops._geometry import Geometry, bytes_needed
+from safetensorops._toolkit.geometry import Geometry, bytes_needed
 from tests.isolation import isolated
 
 SLOTS = 3

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _access, _lenders, _places
+from safetensorops import _places
 from safetensorops._compat import catalog, dlpack, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
-from safetensorops._geometry import bytes_needed
 from safetensorops._hooks.triggers import foreign, given, is_buffer, watched
 from safetensorops._rule import Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit import access, lenders
+from safetensorops._toolkit.geometry import bytes_needed
+from safetensorops._toolkit.watchlist import Watchlist
 
 _REMEDY = "clone() the tensor while its source is intact, or drop it before the source is closed or resized"
 
@@ -69,18 +70,18 @@ def _is_borrowed(result: Tensor, owner: Any) -> bool:
 @BORROWED_MEMORY.after("torch.from_numpy", dlpack.IMPORT, core=True)
 @BORROWED_MEMORY.after("torch.as_tensor", when=is_buffer(0, "data"), core=True)
 def note_array(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = _lenders.owner_of(_lenders.lender(args, kwargs))
+    owner = lenders.owner_of(lenders.lender(args, kwargs))
     if _is_borrowed(result, owner):
         _loans.put(result.untyped_storage(), _Loan(owner))
 
 
-@BORROWED_MEMORY.after(*_lenders.BUFFER_BORROWERS, when=is_buffer(0, "obj") | given(keyword="buffer"), core=True)
+@BORROWED_MEMORY.after(*lenders.BUFFER_BORROWERS, when=is_buffer(0, "obj") | given(keyword="buffer"), core=True)
 def note_buffer(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = _lenders.owner_of(_lenders.lender(args, kwargs))
+    owner = lenders.owner_of(lenders.lender(args, kwargs))
     if _is_borrowed(result, owner):
         loan = _Loan(owner, _places.here())
         _loans.put(result.untyped_storage(), loan)
-        if not _lenders.is_array(owner):
+        if not lenders.is_array(owner):
             _unpinned_buffers.put(result.untyped_storage(), loan)
 
 
@@ -92,14 +93,14 @@ def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
         return
     _check_intact(value)
     if BORROWED_MEMORY.refuses():
-        loan.pin = _lenders.pin(loan.owner)
+        loan.pin = lenders.pin(loan.owner)
         _unpinned_buffers.discard(storage)
 
 
 @BORROWED_MEMORY.before(*catalog.OPERATIONS, when=watched(_unpinned_buffers.addresses))
 def check_operands(*args: Any, **kwargs: Any) -> None:
-    if any(map(_lost_loan, _access.tensors_in([*args, *kwargs.values()]))):
-        for tensor in _access.reads(args, kwargs) + _access.writes(args, kwargs):
+    if any(map(_lost_loan, access.tensors_in([*args, *kwargs.values()]))):
+        for tensor in access.reads(args, kwargs) + access.writes(args, kwargs):
             if not _check_intact(tensor):
                 return
 
@@ -112,7 +113,7 @@ def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
 def _lost_loan(tensor: Tensor) -> _Loan | None:
     storage = storage_of(tensor)
     loan = None if storage is None else _unpinned_buffers.get(storage)
-    extent = None if loan is None else _lenders.present_extent(loan.owner)
+    extent = None if loan is None else lenders.present_extent(loan.owner)
     if storage is None or extent is None or tensor.numel() == 0 or storages.is_shared_host_memory(storage):
         return None
     return None if tensor.data_ptr() in extent and storage.data_ptr() + bytes_needed(tensor) <= extent.stop else loan
@@ -129,11 +130,11 @@ def _check_intact(tensor: Tensor) -> bool:
     return loan is None
 
 
-@BORROWED_MEMORY_PINNED.after(*_lenders.BORROWERS)
+@BORROWED_MEMORY_PINNED.after(*lenders.BORROWERS)
 def pin_from_the_start(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = _lenders.owner_of(_lenders.lender(args, kwargs))
+    owner = lenders.owner_of(lenders.lender(args, kwargs))
     if BORROWED_MEMORY_PINNED.refuses() and _is_borrowed(result, owner):
-        _pins.put(result.untyped_storage(), _lenders.pin(owner))
+        _pins.put(result.untyped_storage(), lenders.pin(owner))
 
 
 @REVERSED_IMPORT.before(dlpack.IMPORT, "torch.asarray")

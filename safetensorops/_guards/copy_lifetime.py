@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops import _access, _hooks
+from safetensorops import _hooks
 from safetensorops._compat import catalog, storages, streams
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import Geometry, geometry_after_resize, geometry_after_set
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import (
     OUTGROWS_STORAGE,
@@ -21,6 +20,8 @@ from safetensorops._hooks.triggers import (
 from safetensorops._ledger import LEDGER, in_flight
 from safetensorops._ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit import access
+from safetensorops._toolkit.geometry import Geometry, geometry_after_resize, geometry_after_set
 
 
 def _assume_switches_if_blind(_: bool) -> None:
@@ -167,7 +168,7 @@ def wait_before_storage_move(storage: UntypedStorage, /, *_: Any, **__: Any) -> 
 @MOVED_IN_FLIGHT.before(*catalog.FUNCTIONS, when=in_flight(keyword="out"), lingers_while=LEDGER.is_busy)
 def wait_before_out(*_: Any, out: Any = None, **__: Any) -> None:
     # An empty `out` is there to be resized. A write to the memory in flight is the business of another rule.
-    for tensor in _access.tensors_in([out]):
+    for tensor in access.tensors_in([out]):
         if (storage := storage_of(tensor)) is not None and not tensor.numel():
             _wait_before_move(storage)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops import _access, _hooks
+from safetensorops import _hooks
 from safetensorops._compat import catalog, storages, streams
 from safetensorops._compat.tensors import parse_to, storage_of, unobserved
 from safetensorops._hooks.triggers import TRUE_FLAG, Trigger, foreign, on_device, on_host, watched
@@ -15,7 +15,8 @@ from safetensorops._ledger import LEDGER, arriving, in_flight
 from safetensorops._ledger.records import Copy
 from safetensorops._ledger.tracking import is_non_blocking
 from safetensorops._rule import Followup, Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit import access
+from safetensorops._toolkit.watchlist import Watchlist
 
 _SYNCHRONISE = "synchronise the stream, or an event recorded after the copy, first"
 
@@ -70,12 +71,12 @@ def _name() -> str:
 
 def _is_selective(args: tuple[Any, ...]) -> bool:
     name = _name()
-    return name.startswith(_SELECTIVE) or (name == "__setitem__" and not _access.is_basic(args[1]))
+    return name.startswith(_SELECTIVE) or (name == "__setitem__" and not access.is_basic(args[1]))
 
 
 def _runs_on_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Then its host operands are copied by the stream, in the stream's order."""
-    return any(not tensor.is_cpu for tensor in _access.inputs(args, kwargs))
+    return any(not tensor.is_cpu for tensor in access.inputs(args, kwargs))
 
 
 def _leaves_host(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -108,7 +109,7 @@ _NOT_ARRIVED = "the {bytes} bytes of a copy to the host had not arrived"
 def wait_before_read(*args: Any, **kwargs: Any) -> None:
     if not str(kwargs.get("device") or "cpu").startswith("cpu"):
         return  # it goes straight back to a device, in the stream's order
-    read = _access.reads(args, kwargs)
+    read = access.reads(args, kwargs)
     if _runs_on_device(args, kwargs):
         read = [tensor for tensor in read if tensor.dim() == 0]  # the host passes these by value
     wholly = _is_selective(args)
@@ -151,7 +152,7 @@ def wait_before_storage_copy_reads(destination: UntypedStorage, /, src: Any, *_:
 
 
 def _pairs(destinations: Any, sources: Any) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(_access.tensors_in([destinations]), _access.tensors_in([sources]), strict=False))
+    return list(zip(access.tensors_in([destinations]), access.tensors_in([sources]), strict=False))
 
 
 # overwritten-in-flight
@@ -167,13 +168,13 @@ def _wait_before_writing(tensors: list[Tensor], *, wholly: bool = False) -> None
 @OVERWRITTEN_IN_FLIGHT.before(*_all_but(catalog.IN_PLACE, _COPIES), when=in_flight(0) | in_flight(keyword="input"))
 def wait_before_write(*args: Any, **kwargs: Any) -> None:
     if not _runs_on_device(args, kwargs):
-        _wait_before_writing(_access.writes(args, kwargs), wholly=_is_selective(args))
+        _wait_before_writing(access.writes(args, kwargs), wholly=_is_selective(args))
 
 
 # It lingers because `out=` may also move the memory.
 @OVERWRITTEN_IN_FLIGHT.before(*catalog.FUNCTIONS, when=in_flight(keyword="out"), lingers_while=LEDGER.is_busy)
 def wait_before_out(*_: Any, out: Any = None, **__: Any) -> None:
-    _wait_before_writing(_access.tensors_in([out]))
+    _wait_before_writing(access.tensors_in([out]))
 
 
 @OVERWRITTEN_IN_FLIGHT.before("torch.Tensor.copy_", when=in_flight(0) & on_host())
@@ -204,7 +205,7 @@ def _exposed(position: int = -1, keyword: str | None = None) -> Trigger:
 
 @EXPORTED_IN_FLIGHT.before("torch.Tensor.numpy", *catalog.DLPACK_EXPORTS)
 def wait_before_export(*args: Any, **kwargs: Any) -> None:
-    for tensor in _access.inputs(args, kwargs):
+    for tensor in access.inputs(args, kwargs):
         if (storage := storage_of(tensor)) is not None and tensor.is_cpu:
             _exported.put(storage, True)
             copies = LEDGER.copies_meeting(tensor)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._access import tensors_in
 from safetensorops._compat.switches import is_cpu_autocast_on, is_onednn_enabled, set_onednn_enabled
 from safetensorops._compat.tensors import inside_functional, is_functional
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit.access import tensors_in
 
 
 def unaffected() -> str | None:

@@ -1,5 +1,5 @@
-"""The strict twin of the rules that read values. Its checks are declared with those rules, through `_values`."""
+"""The strict twin of the rules that read values. Its checks are declared with those rules, through `scanning`."""
 
-from safetensorops._values import DEVICE_VALUES
+from safetensorops._toolkit.scanning import DEVICE_VALUES
 
 __all__ = ["DEVICE_VALUES"]

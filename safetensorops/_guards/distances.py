@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._backward import has_backward, refuse_backward
 from safetensorops._hooks.operands import is_empty
 from safetensorops._rule import Rule
+from safetensorops._toolkit.backward import has_backward, refuse_backward
 
 EMPTY_PDIST = Rule(
     "empty-pdist",

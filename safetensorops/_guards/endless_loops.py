@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops import _values
 from safetensorops._compat.tensors import unobserved
-from safetensorops._geometry import INT64_MAX
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Rule
-from safetensorops._values import can_scan, entry, first, may_read, reads_values
-from safetensorops._windows import as_integer
+from safetensorops._toolkit import scanning
+from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.scanning import can_scan, entry, first, may_read, reads_values
+from safetensorops._toolkit.windows import as_integer
 
 ENDLESS_LOOP = Rule(
     "endless-loop",
@@ -40,7 +40,7 @@ def check_counts(count: Tensor, prob: Tensor, generator: Any = None) -> None:
             return
         # With any other probability there is nothing to draw.
         if (stray := first(count.isnan() & (prob > 0) & (prob < 1))) is not None:
-            _values.report(ENDLESS_LOOP, count, entry("count", count, stray))
+            scanning.report(ENDLESS_LOOP, count, entry("count", count, stray))
 
 
 @ENDLESS_LOOP.before(

@@ -12,9 +12,9 @@ from safetensorops import _places
 from safetensorops._compat import catalog, storages
 from safetensorops._compat.tensors import is_functional, storage_of, unobserved
 from safetensorops._hooks.triggers import watched
-from safetensorops._resizing import RESIZE, RESIZE_AS, SET, STORAGE_RESIZE, forbid_growth, reallocation
 from safetensorops._rule import Followup, Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit.resizing import RESIZE, RESIZE_AS, SET, STORAGE_RESIZE, forbid_growth, reallocation
+from safetensorops._toolkit.watchlist import Watchlist
 
 LIVE_EXPORT = Rule(
     "live-export",

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops import _access, _hooks, _places
+from safetensorops import _hooks, _places
 from safetensorops._compat import autograd, catalog, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import bytes_needed
 from safetensorops._hooks.triggers import nonempty, watched
-from safetensorops._resizing import STORAGE_RESIZE, predicted_shapes
 from safetensorops._rule import Followup, Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit import access
+from safetensorops._toolkit.geometry import bytes_needed
+from safetensorops._toolkit.resizing import STORAGE_RESIZE, predicted_shapes
+from safetensorops._toolkit.watchlist import Watchlist
 
 
 class _Shrunk(NamedTuple):
@@ -102,13 +103,13 @@ def _check(rule: Rule, tensors: Iterable[Tensor]) -> None:
 
 @FREED_STORAGE.before(*catalog.OPERATIONS, when=_touches_shrunk)
 def check_operands(*args: Any, **kwargs: Any) -> None:
-    if not any([*map(_shortage, _access.tensors_in([*args, *kwargs.values()]))]):
+    if not any([*map(_shortage, access.tensors_in([*args, *kwargs.values()]))]):
         return
-    used = _access.reads(args, kwargs) + _access.writes(args, kwargs)
-    outs = _access.tensors_in([kwargs.get("out")])
+    used = access.reads(args, kwargs) + access.writes(args, kwargs)
+    outs = access.tensors_in([kwargs.get("out")])
     if any(map(_shortage, outs)) and (shapes := predicted_shapes(args, kwargs)) is not None:
         regrown = {id(out) for out, shape in zip(outs, shapes, strict=True) if out.shape != shape}
-        regrown -= set(map(id, _access.inputs(args, kwargs)))
+        regrown -= set(map(id, access.inputs(args, kwargs)))
         used = [tensor for tensor in used if id(tensor) not in regrown]
     _check(FREED_STORAGE, used)
 
@@ -122,7 +123,7 @@ def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
 def check_checkpoint(obj: Any, *_: Any, **__: Any) -> None:
     # Pickling would object too, but only once the previous checkpoint had been truncated.
     if FREED_STORAGE.refuses():
-        _check(FREED_STORAGE, _access.tensors_within(obj))
+        _check(FREED_STORAGE, access.tensors_within(obj))
 
 
 # Uses that it cannot
@@ -140,9 +141,9 @@ def check_during_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> Followu
 )
 def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> Followup:
     """A mark would also stop data_ptr(), set_, regrowth and the use of empty views, all of which are sound."""
-    operands = _access.tensors_in([*args, *kwargs.values()])
+    operands = access.tensors_in([*args, *kwargs.values()])
     needs_data = catalog.touches_data(_hooks.current_operation() or "") and any(
-        map(_shortage, _access.inputs(args, kwargs))
+        map(_shortage, access.inputs(args, kwargs))
     )
     found = [storage_of(tensor) for tensor in operands] + [storages.untyped(value) for value in args]
     involved = [storage for storage in found if storage is not None and _shrunk.get(storage) is not None]

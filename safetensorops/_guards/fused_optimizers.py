@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops import _places
-from safetensorops._access import tensors_in
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import Geometry
 from safetensorops._hooks.triggers import held, nonempty, other_layout
 from safetensorops._rule import Followup, Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit.access import tensors_in
+from safetensorops._toolkit.geometry import Geometry
+from safetensorops._toolkit.watchlist import Watchlist
 
 _ADAM = ("torch._fused_adam_", "torch._fused_adamw_")
 _SGD, _ADAGRAD = "torch._fused_sgd_", "torch._fused_adagrad_"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._backward import has_backward, refuse_backward
 from safetensorops._compat.tensors import unobserved
 from safetensorops._hooks.triggers import on_host, outside
 from safetensorops._rule import Rule
-from safetensorops._values import can_scan, entry, first
+from safetensorops._toolkit.backward import has_backward, refuse_backward
+from safetensorops._toolkit.scanning import can_scan, entry, first
 
 NONFINITE_GRID = Rule(
     "nonfinite-grid",

@@ -9,7 +9,7 @@ from torch import Tensor
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._hooks.operands import is_empty
 from safetensorops._rule import Rule
-from safetensorops._values import can_scan
+from safetensorops._toolkit.scanning import can_scan
 
 EMPTY_LSTSQ = Rule(
     "empty-lstsq",

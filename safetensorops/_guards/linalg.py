@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops import _values
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._hooks.operands import more_dims
 from safetensorops._rule import Followup, Rule
-from safetensorops._values import entry, first, may_read, reads_values
+from safetensorops._toolkit import scanning
+from safetensorops._toolkit.scanning import entry, first, may_read, reads_values
 
 LINALG_PIVOTS = Rule(
     "linalg-pivots",
@@ -58,7 +58,7 @@ def check_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **_: Any) -> None:
     size = pivots.size(-1)
     with unobserved():
         if (stray := first((pivots == 0) | (pivots > size) | (pivots < -size))) is not None:
-            _values.report(
+            scanning.report(
                 LINALG_PIVOTS, pivots, f"{entry('pivots', pivots, stray)}, but the rows count from 1 to {size}"
             )
             return
@@ -66,7 +66,7 @@ def check_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **_: Any) -> None:
         unpaired = is_negative & (is_negative.cumsum(-1) % 2 == 1)
         unpaired[..., :-1] &= ~is_negative[..., 1:]
         if (stray := first(unpaired)) is not None:
-            _values.report(
+            scanning.report(
                 LINALG_PIVOTS, pivots, f"{entry('pivots', pivots, stray)}, but negative pivots come in pairs"
             )
 
@@ -101,7 +101,7 @@ def check_finite(input: Tensor, **_: Any) -> None:
         # LAPACK reads the eigenvalues of a triangular matrix off its diagonal, and comes to no harm.
         is_full = _has_entries(input.triu(1)) & _has_entries(input.tril(-1))
         if (stray := first(~input.isfinite() & is_full)) is not None:
-            _values.report(NONFINITE_MATRIX, input, entry("input", input, stray))
+            scanning.report(NONFINITE_MATRIX, input, entry("input", input, stray))
 
 
 def _has_entries(matrices: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import UntypedStorage
 
-from safetensorops import _access
 from safetensorops._compat import catalog
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import nonempty
 from safetensorops._rule import Followup, Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit import access
+from safetensorops._toolkit.watchlist import Watchlist
 
 MAPPED_CHECKPOINT = Rule(
     "mapped-checkpoint",
@@ -50,7 +50,7 @@ def save_by_rename(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Followup | No
         return None
     draft = os.path.join(folder, os.path.basename(os.fspath(f)))  # the archive records the name of its file
     # If the old tensors merely linger, the program may never have touched them again.
-    was_fatal = any(_lies_in(tensor, extents) for tensor in _access.tensors_within(obj))
+    was_fatal = any(_lies_in(tensor, extents) for tensor in access.tensors_within(obj))
 
     def publish(_: None) -> None:
         try:

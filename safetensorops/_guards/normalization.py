@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._backward import refuse_backward
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._hooks.operands import count_differs, is_empty
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Followup, Rule
-from safetensorops._windows import as_integer
+from safetensorops._toolkit.backward import refuse_backward
+from safetensorops._toolkit.windows import as_integer
 
 WEIGHT_NORM_SHAPES = Rule(
     "weight-norm-shapes",

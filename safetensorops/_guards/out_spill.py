@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._access import inputs, tensors_in
 from safetensorops._compat import catalog, storages
 from safetensorops._compat.tensors import storage_of, view_count
-from safetensorops._geometry import Geometry
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import given
-from safetensorops._resizing import predicted_shapes, reshaped
 from safetensorops._rule import Rule
+from safetensorops._toolkit.access import inputs, tensors_in
+from safetensorops._toolkit.geometry import Geometry
+from safetensorops._toolkit.resizing import predicted_shapes, reshaped
 
 _REMEDY = "give out= the shape of the result and memory of its own, or assign the result instead"
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat.tensors import is_real, storage_of, unobserved
-from safetensorops._geometry import asked_sizes
 from safetensorops._hooks.triggers import unstrided
-from safetensorops._resizing import RESIZE, RESIZE_AS, SET
 from safetensorops._rule import Rule
+from safetensorops._toolkit.geometry import asked_sizes
+from safetensorops._toolkit.resizing import RESIZE, RESIZE_AS, SET
 
 PARTIAL_ASSIGNMENT = Rule(
     "partial-assignment",

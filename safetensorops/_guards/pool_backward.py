@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._backward import check_before_backward, has_backward, refuse_backward
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import unobserved
 from safetensorops._hooks.triggers import on_host, outside
 from safetensorops._rule import Rule
-from safetensorops._values import can_scan, entry, first
-from safetensorops._windows import Pooling
+from safetensorops._toolkit.backward import check_before_backward, has_backward, refuse_backward
+from safetensorops._toolkit.scanning import can_scan, entry, first
+from safetensorops._toolkit.windows import Pooling
 
 POOL_EMPTY_WINDOW = Rule(
     "pool-empty-window",

@@ -12,11 +12,11 @@ from torch import Tensor
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings import UnsafeValueError
-from safetensorops._geometry import INT64_MAX
 from safetensorops._hooks.operands import one_tuple
 from safetensorops._hooks.triggers import Trigger, outside, unstrided
 from safetensorops._rule import Followup, Rule
-from safetensorops._windows import INT32_MAX, Pooling, as_integer, per_axis
+from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.windows import INT32_MAX, Pooling, as_integer, per_axis
 
 POOL_WINDOW = Rule(
     "pool-window",

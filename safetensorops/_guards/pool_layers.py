@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 
 from safetensorops._findings import UnsafeTypeError, UnsafeValueError, UnsafeZeroDivisionError
-from safetensorops._geometry import INT64_MAX
 from safetensorops._rule import Rule
-from safetensorops._windows import INT32_MAX, as_integer, windows_of
+from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.windows import INT32_MAX, as_integer, windows_of
 
 POOL_ARGUMENTS = Rule(
     "pool-arguments",

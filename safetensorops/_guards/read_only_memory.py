@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _access, _lenders, _places
+from safetensorops import _places
 from safetensorops._compat import catalog, dlpack, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import given, read_only, watched
 from safetensorops._rule import Rule
-from safetensorops._watchlist import Watchlist
+from safetensorops._toolkit import access, lenders
+from safetensorops._toolkit.watchlist import Watchlist
 
 _REMEDY = "write to a clone(), or use the out-of-place form of the operation"
 
@@ -39,19 +40,19 @@ def _declare(rule: Rule, *, protected: bool) -> None:
     lent: Watchlist[tuple[str, str | None]] = Watchlist()
 
     @rule.after(dlpack.IMPORT)
-    @rule.after(*_lenders.BUFFER_BORROWERS, *_lenders.ARRAY_BORROWERS, when=read_only(0) | given(keyword="buffer"))
+    @rule.after(*lenders.BUFFER_BORROWERS, *lenders.ARRAY_BORROWERS, when=read_only(0) | given(keyword="buffer"))
     def note(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        lender, storage = _lenders.lender(args, kwargs), storage_of(result)
-        if storage is None or storages.is_resizable(storage) or not _lenders.is_read_only(lender):
+        lender, storage = lenders.lender(args, kwargs), storage_of(result)
+        if storage is None or storages.is_resizable(storage) or not lenders.is_read_only(lender):
             return
-        owner = _lenders.owner_of(lender)
-        if protected == (isinstance(owner, mmap.mmap) and _lenders.is_read_only(owner)):
+        owner = lenders.owner_of(lender)
+        if protected == (isinstance(owner, mmap.mmap) and lenders.is_read_only(owner)):
             lent.put(storage, (type(lender).__name__, _places.here()))
 
     @rule.before(*catalog.IN_PLACE, when=watched(lent.addresses, 0, "input"))
     @rule.before(*catalog.FUNCTIONS, when=watched(lent.addresses, keyword="out"))
     def check_write(*args: Any, **kwargs: Any) -> None:
-        for tensor in _access.writes(args, kwargs):
+        for tensor in access.writes(args, kwargs):
             storage = storage_of(tensor)
             loan = None if storage is None or storages.is_shared_host_memory(storage) else lent.get(storage)
             if loan is not None and tensor.numel() > 0:

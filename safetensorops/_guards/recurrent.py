@@ -12,7 +12,7 @@ from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.operands import more_dims, odd_recurrence, size_at_most
 from safetensorops._hooks.triggers import on_host
 from safetensorops._rule import Rule
-from safetensorops._values import can_scan, values_of
+from safetensorops._toolkit.scanning import can_scan, values_of
 
 RNN_SHAPES = Rule(
     "rnn-shapes",

@@ -12,9 +12,9 @@ from torch import Tensor
 from safetensorops import _places
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of, unobserved
-from safetensorops._geometry import bytes_needed
 from safetensorops._hooks.triggers import held
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit.geometry import bytes_needed
 
 REPLACED_VALUES = Rule(
     "replaced-values",

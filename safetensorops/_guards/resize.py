@@ -10,10 +10,11 @@ from torch import Tensor, UntypedStorage
 from safetensorops._compat import catalog, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeOperationError
-from safetensorops._geometry import INT64_MAX, Geometry, bytes_needed, geometry_after_resize, geometry_after_set
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import OUTGROWS_STORAGE, foreign, given
-from safetensorops._resizing import (
+from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit.geometry import INT64_MAX, Geometry, bytes_needed, geometry_after_resize, geometry_after_set
+from safetensorops._toolkit.resizing import (
     RESIZE,
     RESIZE_AS,
     SET,
@@ -22,7 +23,6 @@ from safetensorops._resizing import (
     reallocation,
     reshaped,
 )
-from safetensorops._rule import Followup, Rule
 
 FAILED_RESIZE = Rule(
     "failed-resize",

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops import _values
-from safetensorops._backward import refuse_backward
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._geometry import INT64_MAX
 from safetensorops._hooks.operands import absent, holds_outside, more_dims, out_of_order, size_at_most
 from safetensorops._hooks.triggers import on_device
 from safetensorops._rule import Followup, Rule
-from safetensorops._values import DEVICE_VALUES, entry, first, may_read, reads_values
-from safetensorops._windows import INT32_MAX, as_integer
+from safetensorops._toolkit import scanning
+from safetensorops._toolkit.backward import refuse_backward
+from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.scanning import DEVICE_VALUES, entry, first, may_read, reads_values
+from safetensorops._toolkit.windows import INT32_MAX, as_integer
 
 BAG_OFFSETS = Rule(
     "bag-offsets",
@@ -68,7 +68,7 @@ def check_bag_order(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any
     with unobserved():
         if (before := first(offsets[1:] < offsets[:-1])) is not None:
             fault = f"{entry('offsets', offsets, before)}, but {entry('offsets', offsets, (before[0] + 1,))}"
-            _values.report(BAG_OFFSETS, offsets, fault, error=UnsafeIndexError)
+            scanning.report(BAG_OFFSETS, offsets, fault, error=UnsafeIndexError)
 
 
 @BAG_OFFSETS.before(*kernels.EMBEDDING_BAG, when=size_at_most(2, "offsets", 0, 1))
@@ -134,12 +134,12 @@ def check_segments(
     rows, size = math.prod(data.shape[: bounds.dim() - 1]), data.size(dim)
     if math.prod(bounds.shape[:-1]) < rows:
         fault = f"{name} {tuple(bounds.shape)} has too few rows for data {tuple(data.shape)}"
-        _values.report(SEGMENT_BOUNDS, bounds, fault)
+        scanning.report(SEGMENT_BOUNDS, bounds, fault)
         return
     with unobserved():
         if stray := first(_stray_lengths(bounds, size) if offsets is None else _stray_offsets(bounds, size)):
             fault = f"{entry(name, bounds, stray)}, but segments must run forwards within the {size} elements"
-            _values.report(SEGMENT_BOUNDS, bounds, fault)
+            scanning.report(SEGMENT_BOUNDS, bounds, fault)
 
 
 def _stray_lengths(lengths: Tensor, size: int) -> Tensor:
@@ -175,9 +175,9 @@ def check_counts(input: Any = None, repeats: Any = None, dim: Any = None, *, out
     with unobserved():
         least, largest = (bound.item() for bound in repeats.aminmax())
         if least < 0 and output_size is not None:  # without it, torch checks first
-            _values.report(REPEAT_COUNTS, repeats, f"a count is {least}")
+            scanning.report(REPEAT_COUNTS, repeats, f"a count is {least}")
         elif least >= 0 and largest > INT32_MAX and (total := _total(input, repeats, as_integer(dim))) > INT64_MAX:
-            _values.report(
+            scanning.report(
                 REPEAT_COUNTS, repeats, f"the counts add up to {total}, which overflows", remedy="give smaller counts"
             )
 

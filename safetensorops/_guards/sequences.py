@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops import _values
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._geometry import INT64_MAX, as_integers
 from safetensorops._hooks.operands import holds_beyond, holds_outside, is_empty, is_false, out_of_order
 from safetensorops._hooks.triggers import TRUE_FLAG, Trigger
 from safetensorops._rule import Rule
-from safetensorops._values import entry, first, may_read, reads_values, values_of
-from safetensorops._windows import per_axis
+from safetensorops._toolkit import scanning
+from safetensorops._toolkit.geometry import INT64_MAX, as_integers
+from safetensorops._toolkit.scanning import entry, first, may_read, reads_values, values_of
+from safetensorops._toolkit.windows import per_axis
 
 CTC_LABELS = Rule(
     "ctc-labels",
@@ -52,7 +52,7 @@ def check_labels(
             return
         used = _labels_in_use(labels, _lengths(input_lengths), _lengths(target_lengths))
         if used is not None and (stray := first(used & ((labels < 0) | (labels >= classes)))) is not None:
-            _values.report(CTC_LABELS, targets, f"{entry('targets', targets, stray)}, but there are {classes} classes")
+            scanning.report(CTC_LABELS, targets, f"{entry('targets', targets, stray)}, but there are {classes} classes")
 
 
 def _lengths(given: Any) -> tuple[int, ...] | None:
@@ -111,4 +111,4 @@ def check_there_are_steps(data: Tensor, batch_sizes: Any, *args: Any, **kwargs: 
 
 
 def _is_host_vector(value: Any) -> bool:
-    return _values.can_scan(value) and value.is_cpu and value.dim() == 1 and value.dtype == torch.int64
+    return scanning.can_scan(value) and value.is_cpu and value.dim() == 1 and value.dtype == torch.int64

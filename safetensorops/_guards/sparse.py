@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops import _values
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real, unobserved
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._rule import Rule
-from safetensorops._values import entry, first, may_read
+from safetensorops._toolkit import scanning
+from safetensorops._toolkit.scanning import entry, first, may_read
 
 SPARSE_INDICES = Rule(
     "sparse-indices",
@@ -37,7 +37,7 @@ def check_indices(tensor: Tensor, /, *args: Any, check_invariants: Any = None, *
     with unobserved():
         fault = _coordinate_fault(tensor) if tensor.layout == torch.sparse_coo else _compressed_fault(tensor)
     if fault is not None:
-        _values.report(SPARSE_INDICES, tensor, f"{fault} (the size is {tuple(tensor.shape)})", error=UnsafeIndexError)
+        scanning.report(SPARSE_INDICES, tensor, f"{fault} (the size is {tuple(tensor.shape)})", error=UnsafeIndexError)
 
 
 def _coordinate_fault(tensor: Tensor) -> str | None:

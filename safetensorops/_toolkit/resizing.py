@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._access import tensors_in
 from safetensorops._compat import prediction, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._geometry import Geometry, as_integers, bytes_needed, geometry_after_resize, geometry_after_set
 from safetensorops._hooks.handlers import find_target
 from safetensorops._rule import Followup
+from safetensorops._toolkit.access import tensors_in
+from safetensorops._toolkit.geometry import (
+    Geometry,
+    as_integers,
+    bytes_needed,
+    geometry_after_resize,
+    geometry_after_set,
+)
 
 RESIZE = "torch.Tensor.resize_"
 RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")

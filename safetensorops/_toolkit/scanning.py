@@ -14,10 +14,10 @@ from torch import Tensor
 
 from safetensorops import _context
 from safetensorops._compat.tensors import storage_of, unobserved
-from safetensorops._geometry import bytes_needed
 from safetensorops._hooks.triggers import ALWAYS, Trigger, on_device, on_host
 from safetensorops._ledger import LEDGER
 from safetensorops._rule import Check, Rule
+from safetensorops._toolkit.geometry import bytes_needed
 
 DEVICE_VALUES = Rule(
     "device-values",

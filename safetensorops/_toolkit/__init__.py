@@ -1,0 +1,1 @@
+"""What several guards need: ways to read a call, to measure a tensor and to remember a storage."""
