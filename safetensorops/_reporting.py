@@ -90,9 +90,8 @@ def _current_writer() -> Writer | None:
     if setting != _writer_setting:
         if _writer is not None:
             _writer.close()
-        if setting and not os.path.isabs(
-            setting
-        ):  # made absolute for children too, which may start in another directory
+        if setting and not os.path.isabs(setting):
+            # For children too, which may start in another directory.
             setting = os.environ[_reports.VARIABLE] = _absolute(setting)
         _writer, _writer_setting = Writer(setting) if setting else None, setting
     return _writer

@@ -11,8 +11,8 @@ from torch import Tensor
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Followup, Rule
-from safetensorops._toolkit.geometry import INT64_MAX
-from safetensorops._toolkit.windows import INT32_MAX, Window, per_axis, windows_of
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX
+from safetensorops._toolkit.windows import Window, per_axis, windows_of
 
 CONV_WINDOW = Rule(
     "conv-window",

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._compat import catalog, storages, streams
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import (
-    OUTGROWS_STORAGE,
-    TRUE_FLAG,
-    nonempty,
-    on_device,
-    unstrided,
-)
+from safetensorops._hooks.triggers import OUTGROWS_STORAGE, TRUE_FLAG, nonempty, on_device, unstrided
 from safetensorops._ledger import LEDGER, in_flight
 from safetensorops._ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
 from safetensorops._rule import Followup, Rule
 from safetensorops._toolkit import access
-from safetensorops._toolkit.geometry import Geometry, geometry_after_resize, geometry_after_set
+from safetensorops._toolkit.resizing import RESIZE, RESIZE_AS, SET, STORAGE_RESIZE, reallocation
 
 
 def _assume_switches_if_blind(_: bool) -> None:
@@ -137,29 +131,15 @@ _STORAGE_MOVES = [
 ]
 
 
-@MOVED_IN_FLIGHT.before("torch.Tensor.resize_", when=in_flight(0) & OUTGROWS_STORAGE, **_UNTIL_IDLE)
-def wait_before_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    if (storage := storage_of(tensor)) is not None:
-        _wait_before_growth(storage, geometry_after_resize(tensor, *args, **kwargs), tensor)
-
-
-@MOVED_IN_FLIGHT.before("torch.Tensor.resize_as_", "torch.resize_as_", when=in_flight(), **_UNTIL_IDLE)
-def wait_before_resize_as(input: Tensor, the_template: Tensor, **_: Any) -> None:
-    if isinstance(the_template, Tensor) and not the_template.is_nested:
-        wait_before_resize(input, the_template.shape)
-
-
-@MOVED_IN_FLIGHT.before("torch.Tensor.set_", when=in_flight(1, "source"), **_UNTIL_IDLE)
-def wait_before_set(
-    tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
-) -> None:
-    storage = storage_of(source) if isinstance(source, Tensor) else storages.untyped(source)
-    if size is not None and storage is not None:
-        _wait_before_growth(storage, geometry_after_set(source, storage_offset, size, stride), tensor)
+@MOVED_IN_FLIGHT.before(RESIZE, when=in_flight(0) & OUTGROWS_STORAGE, **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(*RESIZE_AS, SET, when=in_flight(), **_UNTIL_IDLE)
+def wait_before_growth(*args: Any, **kwargs: Any) -> None:
+    if (request := reallocation(args, kwargs)) is not None:
+        _wait_before_move(request.storage)
 
 
 @MOVED_IN_FLIGHT.before(*_STORAGE_MOVES, when=in_flight(0), lingers_while=LEDGER.is_busy)
-@MOVED_IN_FLIGHT.before("torch.UntypedStorage.resize_", when=in_flight(0), **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(STORAGE_RESIZE, when=in_flight(0), **_UNTIL_IDLE)
 def wait_before_storage_move(storage: UntypedStorage, /, *_: Any, **__: Any) -> None:
     if not storages.is_shared_host_memory(storage):
         _wait_before_move(storage)
@@ -171,11 +151,6 @@ def wait_before_out(*_: Any, out: Any = None, **__: Any) -> None:
     for tensor in access.tensors_in([out]):
         if (storage := storage_of(tensor)) is not None and not tensor.numel():
             _wait_before_move(storage)
-
-
-def _wait_before_growth(storage: UntypedStorage, asked: Geometry | None, tensor: Tensor) -> None:
-    if asked is None or asked.end * tensor.element_size() > storage.nbytes():
-        _wait_before_move(storage)
 
 
 def _wait_before_move(storage: UntypedStorage) -> None:

@@ -14,9 +14,8 @@ from safetensorops._compat.tensors import is_real, unobserved
 from safetensorops._hooks.operands import holds_outside, is_text
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Rule
-from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX, as_integer
 from safetensorops._toolkit.scanning import can_scan
-from safetensorops._toolkit.windows import INT32_MAX, as_integer
 
 DIVISION_OVERFLOW = Rule(
     "division-overflow",

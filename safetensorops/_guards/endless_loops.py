@@ -12,9 +12,8 @@ from safetensorops._compat.tensors import unobserved
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Rule
 from safetensorops._toolkit import scanning
-from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.integers import INT64_MAX, as_integer
 from safetensorops._toolkit.scanning import can_scan, entry, first, may_read, reads_values
-from safetensorops._toolkit.windows import as_integer
 
 ENDLESS_LOOP = Rule(
     "endless-loop",

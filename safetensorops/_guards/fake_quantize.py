@@ -11,8 +11,8 @@ from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.operands import count_differs, is_empty
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Rule
+from safetensorops._toolkit.integers import as_integer
 from safetensorops._toolkit.scanning import can_scan, values_of
-from safetensorops._toolkit.windows import as_integer
 
 FAKE_QUANT_SHAPES = Rule(
     "fake-quant-shapes",

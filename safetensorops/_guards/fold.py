@@ -12,8 +12,8 @@ from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import Trigger, outside
 from safetensorops._rule import Rule
-from safetensorops._toolkit.geometry import INT64_MAX
-from safetensorops._toolkit.windows import INT32_MAX, Window, per_axis, windows_of
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX
+from safetensorops._toolkit.windows import Window, per_axis, windows_of
 
 FOLD_OVERFLOW = Rule(
     "fold-overflow",

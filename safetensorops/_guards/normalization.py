@@ -13,7 +13,7 @@ from safetensorops._hooks.operands import count_differs, is_empty
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Followup, Rule
 from safetensorops._toolkit.backward import refuse_backward
-from safetensorops._toolkit.windows import as_integer
+from safetensorops._toolkit.integers import as_integer
 
 WEIGHT_NORM_SHAPES = Rule(
     "weight-norm-shapes",

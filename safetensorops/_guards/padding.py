@@ -11,8 +11,7 @@ from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.operands import is_text
 from safetensorops._hooks.triggers import outside
 from safetensorops._rule import Rule
-from safetensorops._toolkit.geometry import INT64_MAX, as_integers
-from safetensorops._toolkit.windows import INT32_MAX
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX, as_integers
 
 PAD_SIZES = Rule(
     "pad-sizes",

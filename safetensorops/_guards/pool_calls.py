@@ -15,8 +15,8 @@ from safetensorops._findings import UnsafeValueError
 from safetensorops._hooks.operands import one_tuple
 from safetensorops._hooks.triggers import Trigger, outside, unstrided
 from safetensorops._rule import Followup, Rule
-from safetensorops._toolkit.geometry import INT64_MAX
-from safetensorops._toolkit.windows import INT32_MAX, Pooling, as_integer, per_axis
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX, as_integer
+from safetensorops._toolkit.windows import Pooling, per_axis
 
 POOL_WINDOW = Rule(
     "pool-window",

@@ -14,8 +14,8 @@ from torch import nn
 
 from safetensorops._findings import UnsafeTypeError, UnsafeValueError, UnsafeZeroDivisionError
 from safetensorops._rule import Rule
-from safetensorops._toolkit.geometry import INT64_MAX
-from safetensorops._toolkit.windows import INT32_MAX, as_integer, windows_of
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX, as_integer
+from safetensorops._toolkit.windows import windows_of
 
 POOL_ARGUMENTS = Rule(
     "pool-arguments",

@@ -10,7 +10,7 @@ from torch import Tensor
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real
 from safetensorops._rule import Rule
-from safetensorops._toolkit.geometry import as_integers
+from safetensorops._toolkit.integers import as_integers
 
 QUANTIZED_CONV = Rule(
     "quantized-conv",

@@ -13,7 +13,8 @@ from safetensorops._findings import UnsafeOperationError
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import OUTGROWS_STORAGE, foreign, given
 from safetensorops._rule import Followup, Rule
-from safetensorops._toolkit.geometry import INT64_MAX, Geometry, bytes_needed, geometry_after_resize, geometry_after_set
+from safetensorops._toolkit.geometry import Geometry, bytes_needed, geometry_after_resize, geometry_after_set
+from safetensorops._toolkit.integers import INT64_MAX
 from safetensorops._toolkit.resizing import (
     RESIZE,
     RESIZE_AS,

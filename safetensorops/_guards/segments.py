@@ -16,9 +16,8 @@ from safetensorops._hooks.triggers import on_device
 from safetensorops._rule import Followup, Rule
 from safetensorops._toolkit import scanning
 from safetensorops._toolkit.backward import refuse_backward
-from safetensorops._toolkit.geometry import INT64_MAX
+from safetensorops._toolkit.integers import INT32_MAX, INT64_MAX, as_integer
 from safetensorops._toolkit.scanning import DEVICE_VALUES, entry, first, may_read, reads_values
-from safetensorops._toolkit.windows import INT32_MAX, as_integer
 
 BAG_OFFSETS = Rule(
     "bag-offsets",

@@ -15,7 +15,7 @@ from safetensorops._hooks.operands import holds_beyond, holds_outside, is_empty,
 from safetensorops._hooks.triggers import TRUE_FLAG, Trigger
 from safetensorops._rule import Rule
 from safetensorops._toolkit import scanning
-from safetensorops._toolkit.geometry import INT64_MAX, as_integers
+from safetensorops._toolkit.integers import INT64_MAX, as_integers
 from safetensorops._toolkit.scanning import entry, first, may_read, reads_values, values_of
 from safetensorops._toolkit.windows import per_axis
 

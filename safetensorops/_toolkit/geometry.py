@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops._compat import storage_flags, storages
 from safetensorops._compat.tensors import unobserved, unversioned
+from safetensorops._toolkit.integers import as_integer, as_integers
 
-INT64_MAX = 2**63 - 1
 _SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
 
 
@@ -66,16 +66,6 @@ def bytes_needed(tensor: Tensor) -> int:
     return 0 if tensor.dtype in _SUB_BYTE_DTYPES else Geometry.of(tensor).end * tensor.element_size()
 
 
-def as_integers(values: Any) -> tuple[int, ...] | None:
-    """A list or tuple of sizes as plain integers; None if it is anything else, symbolic sizes included."""
-    if not isinstance(values, (tuple, list)) or any(isinstance(value, (torch.SymInt, Tensor)) for value in values):
-        return None
-    try:
-        return tuple(map(operator.index, values))
-    except TypeError:
-        return None
-
-
 def asked_sizes(*sizes: Any, size: Any = None, **_: Any) -> tuple[int, ...] | None:
     """The sizes among the arguments of resize_; None if they are not plain."""
     if size is None:
@@ -89,8 +79,8 @@ def geometry_after_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Geome
 
 
 def geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
-    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integers([storage_offset])
+    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integer(storage_offset)
     if sizes is None or strides is None or offset is None:
         return None
-    start = offset[0] + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
+    start = offset + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
     return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)

@@ -15,11 +15,11 @@ from safetensorops._rule import Followup
 from safetensorops._toolkit.access import tensors_in
 from safetensorops._toolkit.geometry import (
     Geometry,
-    as_integers,
     bytes_needed,
     geometry_after_resize,
     geometry_after_set,
 )
+from safetensorops._toolkit.integers import as_integer
 
 RESIZE = "torch.Tensor.resize_"
 RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")
@@ -66,8 +66,8 @@ def _by_set(
 
 
 def _by_storage_resize(storage: UntypedStorage, nbytes: Any, /) -> Reallocation | None:
-    asked = as_integers([nbytes])
-    return None if asked is None else Reallocation(storage, asked[0])
+    asked = as_integer(nbytes)
+    return None if asked is None else Reallocation(storage, asked)
 
 
 _REQUESTS: dict[str, Callable[..., Reallocation | None]] = {

@@ -3,38 +3,19 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from safetensorops._compat.tensors import is_real, unobserved
-
-INT32_MAX = 2**31 - 1
-
-
-def as_integer(value: Any) -> int | None:
-    """The integer that torch would take `value` for. None if it is none, or is symbolic or on a device."""
-    if type(value) is int:
-        return value
-    if isinstance(value, torch.SymInt):
-        return None
-    try:
-        if not isinstance(value, Tensor):
-            return operator.index(value)
-        with unobserved():
-            return operator.index(value) if is_real(value) and value.is_cpu else None
-    except TypeError:
-        return None
+from safetensorops._compat.tensors import is_real
+from safetensorops._toolkit.integers import INT32_MAX, as_integers
 
 
 def per_axis(value: Any, dims: int) -> tuple[int, ...] | None:
     """One integer for each axis; a single one stands for all. None if torch would not read `value` so."""
-    items = value if isinstance(value, (tuple, list)) else [value]
-    numbers = tuple(number for number in map(as_integer, items) if number is not None)
-    if len(numbers) != len(items) or len(numbers) not in (1, dims):
+    numbers = as_integers(value if isinstance(value, (tuple, list)) else [value])
+    if numbers is None or len(numbers) not in (1, dims):
         return None
     return numbers * (dims // len(numbers))
 

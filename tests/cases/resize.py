@@ -84,6 +84,11 @@ def growth_of_a_shared_tensor():
 
 
 @refused("shared-growth")
+def growth_to_a_size_that_is_itself_a_tensor():
+    torch.ones(4).share_memory_().resize_(torch.ones(SOME).count_nonzero())
+
+
+@refused("shared-growth")
 def growth_of_an_empty_shared_tensor_by_template():
     torch.empty(0).share_memory_().resize_as_(torch.ones(SOME))
 

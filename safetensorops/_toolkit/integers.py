@@ -1,0 +1,37 @@
+"""Reading arguments as the integers that torch would take them for."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetensorops._compat.tensors import is_real, unobserved
+
+INT32_MAX = 2**31 - 1
+INT64_MAX = 2**63 - 1
+
+
+def as_integer(value: Any) -> int | None:
+    """The integer that torch would take `value` for. None if it is none, or is symbolic or on a device."""
+    if type(value) is int:
+        return value
+    if isinstance(value, torch.SymInt):
+        return None
+    try:
+        if not isinstance(value, Tensor):
+            return operator.index(value)
+        with unobserved():
+            return operator.index(value) if is_real(value) and value.is_cpu else None
+    except TypeError:
+        return None
+
+
+def as_integers(values: Any) -> tuple[int, ...] | None:
+    """The same for each item of a list or tuple. None if `values` is neither, or if any item cannot be read."""
+    if not isinstance(values, (tuple, list)):
+        return None
+    numbers = tuple(number for number in map(as_integer, values) if number is not None)
+    return numbers if len(numbers) == len(values) else None
