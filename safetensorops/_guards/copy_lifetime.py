@@ -15,7 +15,7 @@ from safetensorops._ledger import LEDGER, in_flight
 from safetensorops._ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
 from safetensorops._rule import Followup, Rule
 from safetensorops._toolkit import access
-from safetensorops._toolkit.resizing import RESIZE, RESIZE_AS, SET, STORAGE_RESIZE, reallocation
+from safetensorops._toolkit.resizing import RESIZE, RESIZE_TO_MATCH, SET, STORAGE_RESIZE, reallocation
 
 
 def _assume_switches_if_blind(_: bool) -> None:
@@ -132,7 +132,7 @@ _STORAGE_MOVES = [
 
 
 @MOVED_IN_FLIGHT.before(RESIZE, when=in_flight(0) & OUTGROWS_STORAGE, **_UNTIL_IDLE)
-@MOVED_IN_FLIGHT.before(*RESIZE_AS, SET, when=in_flight(), **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(*RESIZE_TO_MATCH, SET, when=in_flight(), **_UNTIL_IDLE)
 def wait_before_growth(*args: Any, **kwargs: Any) -> None:
     if (request := reallocation(args, kwargs)) is not None:
         _wait_before_move(request.storage)

@@ -13,7 +13,7 @@ from safetensorops._compat import catalog, storages
 from safetensorops._compat.tensors import is_functional, storage_of, unobserved
 from safetensorops._hooks.triggers import watched
 from safetensorops._rule import Followup, Rule
-from safetensorops._toolkit.resizing import RESIZE, RESIZE_AS, SET, STORAGE_RESIZE, forbid_growth, reallocation
+from safetensorops._toolkit.resizing import RESIZE, RESIZE_TO_MATCH, SET, STORAGE_RESIZE, forbid_growth, reallocation
 from safetensorops._toolkit.watchlist import Watchlist
 
 LIVE_EXPORT = Rule(
@@ -91,7 +91,7 @@ def track_array(array: Any, tensor: Tensor, /, **_: Any) -> None:
         _track(alias, None)
 
 
-@LIVE_EXPORT.before(RESIZE, *RESIZE_AS, SET, STORAGE_RESIZE, when=watched(_exported.addresses))
+@LIVE_EXPORT.before(RESIZE, *RESIZE_TO_MATCH, SET, STORAGE_RESIZE, when=watched(_exported.addresses))
 def check_reallocation(*args: Any, **kwargs: Any) -> None:
     request = reallocation(args, kwargs)
     if request is not None and request.storage.resizable() and _live_exports(request.storage):

@@ -17,7 +17,7 @@ from safetensorops._toolkit.geometry import Geometry, bytes_needed, geometry_aft
 from safetensorops._toolkit.integers import INT64_MAX
 from safetensorops._toolkit.resizing import (
     RESIZE,
-    RESIZE_AS,
+    RESIZE_TO_MATCH,
     SET,
     STORAGE_RESIZE,
     forbid_growth,
@@ -84,7 +84,7 @@ def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
 
 
 @SHARED_GROWTH.before(RESIZE, when=OUTGROWS_STORAGE & foreign(0), core=True)
-@SHARED_GROWTH.before(*RESIZE_AS, SET, STORAGE_RESIZE, when=foreign(), core=True)
+@SHARED_GROWTH.before(*RESIZE_TO_MATCH, SET, STORAGE_RESIZE, when=foreign(), core=True)
 def check_shared_growth(*args: Any, **kwargs: Any) -> None:
     request = reallocation(args, kwargs)
     # Freeing needs no allocator, but every other size does, even a smaller one.
@@ -105,7 +105,7 @@ def check_shared_out(*_: Any, out: Any = None, **__: Any) -> Followup | None:
 
 
 @FAILED_RESIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
-@FAILED_RESIZE.before(*RESIZE_AS, core=True)
+@FAILED_RESIZE.before(*RESIZE_TO_MATCH, core=True)
 def protect_resize(input: Tensor, *args: Any, **kwargs: Any) -> Followup | None:
     saved = _Saved.of(input)
     return None if saved is None else Followup(after=saved.supply_memory, failed=saved.restore)

@@ -25,6 +25,9 @@ RESIZE = "torch.Tensor.resize_"
 RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")
 SET = "torch.Tensor.set_"
 STORAGE_RESIZE = "torch.UntypedStorage.resize_"
+ADDBMM = "torch.Tensor.addbmm_"
+RESIZE_TO_MATCH = (*RESIZE_AS, ADDBMM)
+"""Calls that give a tensor a shape from their other operands. addbmm_ is the only in-place arithmetic that does."""
 
 
 class Reallocation(NamedTuple):
@@ -33,7 +36,7 @@ class Reallocation(NamedTuple):
 
 
 def reallocation(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reallocation | None:
-    """The storage whose memory the present call, one of the four above, would replace."""
+    """The storage whose memory the present call, one of those above, would replace."""
     request = _REQUESTS[_hooks.current_operation() or ""]
     try:
         return request(*args, **kwargs)
@@ -58,6 +61,13 @@ def _by_resize_as(input: Tensor, the_template: Tensor, **_: Any) -> Reallocation
     return _by_resize(input, the_template.shape) if has_shape else None
 
 
+def _by_addbmm(tensor: Tensor, /, batch1: Tensor, batch2: Tensor, **_: Any) -> Reallocation | None:
+    if any(storage_of(batch) is None or batch.dim() != 3 for batch in (batch1, batch2)):
+        return None
+    shape = batch1.size(1), batch2.size(2)
+    return None if storage_of(tensor) is None or tensor.shape == shape else _by_resize(tensor, shape)
+
+
 def _by_set(
     tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
 ) -> Reallocation | None:
@@ -73,6 +83,7 @@ def _by_storage_resize(storage: UntypedStorage, nbytes: Any, /) -> Reallocation 
 _REQUESTS: dict[str, Callable[..., Reallocation | None]] = {
     RESIZE: _by_resize,
     **dict.fromkeys(RESIZE_AS, _by_resize_as),
+    ADDBMM: _by_addbmm,
     SET: _by_set,
     STORAGE_RESIZE: _by_storage_resize,
 }

@@ -78,6 +78,24 @@ def size_that_overflows():
         holds(t, [0, 1, 2, 3])
 
 
+@repaired("failed-resize")
+def broadcast_by_addbmm_in_place():
+    t = torch.from_numpy(np.ones((1, 1), "float32"))
+    rejected(lambda: t.addbmm_(torch.ones(1, 50, 2), torch.ones(1, 2, 50)))
+    holds(t, [[1]])
+
+
+@refused("shared-growth")
+def shared_tensor_broadcast_by_addbmm_in_place():
+    torch.ones(1, 1).share_memory_().addbmm_(torch.ones(1, 50, 2), torch.ones(1, 2, 50))
+
+
+@lookalike("failed-resize", "shared-growth")
+def addbmm_in_place_with_room_enough():
+    for t in (torch.ones(1, 1), torch.ones(3, 3).share_memory_()):
+        holds(t.addbmm_(torch.ones(1, 3, 2), torch.ones(1, 2, 3)), [[3] * 3] * 3)
+
+
 @refused("shared-growth")
 def growth_of_a_shared_tensor():
     torch.ones(4).share_memory_().resize_(SOME)
