@@ -17,12 +17,12 @@ _OPERATORS = {
 _BLIND = frozenset(
     """
     adjoint alias align_as align_tensors align_to as_strided as_strided_ atleast_1d atleast_2d atleast_3d
-    broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices conj conj_physical
-    conj_physical_ crow_indices cudnn_is_acceptable data_ptr dense_dim dequantize detach detach_ diagonal dim dsplit
-    element_size expand expand_as flatten_dense_tensors get_device hsplit imag indices linalg_diagonal meshgrid
+    broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices conj conj_physical_
+    crow_indices cudnn_is_acceptable data_ptr dense_dim detach detach_ diagonal dim dsplit element_size
+    expand expand_as fill flatten_dense_tensors get_device hsplit imag indices isreal linalg_diagonal meshgrid
     moveaxis movedim narrow numel permute positive q_per_channel_axis q_per_channel_scales q_per_channel_zero_points
     q_scale q_zero_point qscheme real record_stream refine_names rename rename_ requires_grad_ resize_ resize_as_
-    resolve_conj resolve_neg result_type retain_grad row_indices select set_ size slice_inverse sparse_bsc_tensor
+    result_type retain_grad row_indices select set_ size slice_inverse sparse_bsc_tensor
     sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor sparse_dim split
     split_with_sizes squeeze squeeze_ storage_offset stride sum_to_size swapaxes swapaxes_ swapdims swapdims_ t t_
     tensor_split to_dense transpose transpose_ unbind unflatten unflatten_dense_tensors unfold unsafe_chunk
@@ -31,15 +31,16 @@ _BLIND = frozenset(
 )
 _PRIVATE_KERNELS = tuple(
     """
-    _amp_ _chunk_cat _ctc_loss _foreach_ _fused_ada _fused_sgd _int_mm _local_scalar_dense _log_softmax
-    _native_multi_head _pack_padded _pad_packed _scaled_ _softmax _transformer_ _unique _weight_norm
+    _amp_ _chunk_cat _ctc_loss _foreach_ _fused_ada _fused_sgd _grouped_mm _int_mm _is_all_true _local_scalar_dense
+    _log_softmax _lu_with_info _native_multi_head _pack_padded _pad_packed _sample_dirichlet _scaled_ _softmax
+    _standard_gamma _transformer_ _unique _upsample_ _weight_norm
     """.split()
 )
 # Bound by hand, under names that are not those of operators.
 _BINDINGS = frozenset(
     """
-    apply_ bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long map2_ map_ mtia new_tensor
-    short tensor tolist type xpu
+    apply_ as_tensor asarray bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long map2_ map_
+    mtia new_tensor short tensor tolist type xpu
     """.split()
 )
 _UPDATING_OPERATORS = frozenset(

@@ -64,7 +64,7 @@ def reads(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         return tensors_in(args[1:]) if is_basic(args[1]) else _unless_idle(name, inputs(args, kwargs))
     if name == "new_tensor":
         return inputs(args[1:], kwargs)
-    if name in _CASTS or name in _COPIES_IF:
+    if name in _COPIES_IF:
         return _unless_idle(name, tensors_in(args[:1])) if args and _copies(name, args, kwargs) else []
     if name == "einsum" and len(tensors_in(args)) == 1:
         return []  # it may be a mere permutation
@@ -120,13 +120,17 @@ def _selected(tensor: Tensor, index: Any) -> list[Tensor]:
 
 def _copies(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """For an operation that returns its operand, or a view of it, when it can."""
+    if not isinstance(args[0], Tensor):
+        return True  # any tensors in a list are gathered into a new one
     try:
-        return args[0].dtype is not _CASTS[name] if name in _CASTS else _COPIES_IF[name](*args, **kwargs)
+        return _COPIES_IF[name](*args, **kwargs)
     except (TypeError, RuntimeError):
         return False  # torch is about to reject the arguments
 
 
 def _to_copies(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> bool:
+    if sum(isinstance(value, bool) for value in args) == 2:  # `copy` follows non_blocking
+        args, copy = args[:-1], args[-1]
     device, dtype, memory_format = parse_to(*args, **kwargs)
     if device is not None and device.type == "meta":
         return False
@@ -138,6 +142,14 @@ def _to_copies(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) ->
         tensor, memory_format=memory_format
     )
     return copy or moves or reorders or dtype not in (None, tensor.dtype)
+
+
+def _cast_copies(dtype: torch.dtype) -> Callable[..., bool]:
+    return lambda tensor, **memory_format: _to_copies(tensor, dtype, **memory_format)
+
+
+def _as_tensor_copies(tensor: Tensor, dtype: Any = None, device: Any = None, copy: Any = None, **_: Any) -> bool:
+    return _to_copies(tensor, device=device, dtype=dtype, copy=bool(copy))
 
 
 def _is_scattered(tensor: Tensor, **memory_format: Any) -> bool:
@@ -175,7 +187,14 @@ _COPIES_IF: dict[str, Callable[..., bool]] = {
     "type_as": lambda tensor, other: _to_copies(tensor, other),
     "contiguous": _is_scattered,
     "pin_memory": lambda tensor, *_, **__: tensor.untyped_storage().nbytes() == 0,
-    **{name: _cannot_view(name) for name in ("reshape", "reshape_as", "flatten", "ravel")},
+    "ravel": _is_scattered,
+    "resolve_conj": Tensor.is_conj,
+    "resolve_neg": Tensor.is_neg,
+    "conj_physical": lambda tensor, **_: tensor.is_complex(),
+    "dequantize": lambda tensor: tensor.is_quantized,
+    **dict.fromkeys(("as_tensor", "asarray"), _as_tensor_copies),
+    **{name: _cast_copies(dtype) for name, dtype in _CASTS.items()},
+    **{name: _cannot_view(name) for name in ("reshape", "reshape_as", "flatten")},
     **{name: _is_not_on(name) for name in ("cpu", "cuda", "xpu", "mtia")},
     **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), _drops),
 }

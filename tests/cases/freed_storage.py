@@ -32,6 +32,33 @@ def reduction():
 
 
 @refused("freed-storage")
+def conversion_by_as_tensor():
+    holds(torch.as_tensor(freed(), dtype=torch.float64), [1] * SOME)
+
+
+@refused("freed-storage")
+def copy_asked_for_by_position():
+    holds(freed().to(torch.float32, False, True), [1] * SOME)
+
+
+@refused("freed-storage")
+def cast_that_changes_only_the_memory_format():
+    assert freed(2, 3, 20, 20).float(memory_format=torch.channels_last).all()
+
+
+@refused("freed-storage")
+def lazy_conjugation_resolved():
+    t = torch.ones(SOME, dtype=torch.complex64).conj()
+    free(t)
+    holds(t.resolve_conj(), [1] * SOME)
+
+
+@refused("freed-storage")
+def private_kernel_behind_a_public_function():
+    assert torch.lu(freed(50, 50))[0].any()
+
+
+@refused("freed-storage")
 def operator_on_an_earlier_view():
     t = torch.ones(SOME)
     view = t[5:]
@@ -151,6 +178,8 @@ def everything_but_the_values():
     assert t.reshape(-1).shape == t.flatten().shape == t.view(6).shape == (6,) and len(t) == 2
     assert other.expand_as(t).sum() == 6 and other.to(t) is other.type_as(t) is other
     assert torch.zeros_like(t).sum() == t.new_zeros(2).sum() == t.new_tensor([0]) == 0
+    assert torch.as_tensor(t) is t.resolve_conj() is t.conj_physical() is t.to(torch.float32, True, False) is t
+    assert torch.asarray(t).shape == t.isreal().shape == torch.fill(t, 1).shape == (2, 3) and len(t.ravel()) == 6
     assert nn.Parameter(t).device.type == "cpu"
 
 
