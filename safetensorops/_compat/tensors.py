@@ -34,6 +34,14 @@ def is_real(value: Any) -> bool:
     return not (value.is_meta or _is_functional(value) or _is_transformed(value))
 
 
+def layers_of(value: Any) -> list[Any]:
+    """A tensor, and then what each transform such as vmap or grad has wrapped in it."""
+    layers = [value]
+    while isinstance(layers[-1], Tensor) and _is_transformed(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
 def storage_of(value: Any) -> UntypedStorage | None:
     """The storage of a real, strided tensor; None for anything else."""
     if is_real(value) and _has_storage(value) and not value.is_nested:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._compat import kernels
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat.tensors import is_real, unobserved
 from safetensorops._hooks.triggers import on_host, outside
 from safetensorops._rule import Rule
 from safetensorops._toolkit.backward import check_before_backward, has_backward, refuse_backward
@@ -57,7 +57,7 @@ def _guard_indices(dims: int, targets: Sequence[str]) -> None:
     @POOL_INDICES.after(*targets)
     def watch_indices(result: tuple[Tensor, Tensor], input: Tensor, *args: Any, **kwargs: Any) -> None:
         values, indices = result
-        if not has_backward(values):
+        if not is_real(values) or not has_backward(values):
             return
         with unobserved():
             alias, plane = indices.detach(), math.prod(input.shape[-dims:])

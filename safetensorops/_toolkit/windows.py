@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safetensorops._compat.tensors import is_real
+from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._toolkit.integers import INT32_MAX, as_integers
 
 
@@ -94,7 +94,7 @@ class Pooling(NamedTuple):
         **_: Any,
     ) -> Pooling | None:
         """Read the arguments of a max pool. None if the input has no values, or the window cannot be read."""
-        if not is_real(input) or input.is_nested or input.dim() <= dims:
+        if not is_real(layers_of(input)[-1]) or input.is_nested or input.dim() <= dims:
             return None
         windows = windows_of(dims, kernel_size, stride, padding, dilation)
         return cls(input, windows, bool(ceil_mode)) if windows else None

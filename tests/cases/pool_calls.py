@@ -109,6 +109,26 @@ def gradient_lands_in_the_next_channel():
     assert not torch.autograd.grad(values.sum(), x)[0].any(), "no window saw the input"
 
 
+@refused("pool-empty-window")
+def gradients_per_sample():
+    gradient = torch.func.grad(lambda x: F.max_pool2d(x, (2, 1), 1, (1, 0), (2, 1)).sum())
+    assert not torch.vmap(gradient)(torch.ones(2, 1, 1, 300_000)).any(), "no window saw the input"
+
+
+@refused("pool-empty-window")
+def backward_from_outside_vmap():
+    x = torch.ones(2, 1, 1, 300_000, requires_grad=True)
+    torch.vmap(nn.MaxPool2d((2, 1), 1, (1, 0), (2, 1)))(x).sum().backward()
+    assert not x.grad.any(), "no window saw the input"
+
+
+@lookalike("pool-empty-window", "pool-indices")
+def dilated_windows_under_transforms():
+    assert torch.vmap(nn.MaxPool1d(2, 1, 1, 2))(torch.ones(2, 1, 1)).isneginf().all()
+    gradient = torch.func.grad(lambda x: F.max_pool1d(x, 2, 1, 1, 2, return_indices=True)[0].sum())
+    holds(torch.vmap(gradient)(torch.ones(1, 1, 2)), [[[1, 1]]])
+
+
 @lookalike("pool-empty-window")
 def missed_window_that_backward_never_reaches():
     x = ones(1, grad=True)
