@@ -26,7 +26,8 @@ MAPPED_CHECKPOINT = Rule(
     remedy="save under another name and os.replace() it, or load without mmap=True",
 )
 
-_mapped: Watchlist[tuple[os.stat_result, range]] = Watchlist()
+# In some releases, such as 2.6, the object that from_file returns dies before its storage.
+_mapped: Watchlist[tuple[os.stat_result, range]] = Watchlist(objects_last=False)
 
 
 @MAPPED_CHECKPOINT.after("torch.UntypedStorage.from_file")

@@ -17,8 +17,9 @@ Note = TypeVar("Note")
 class Watchlist(Generic[Note]):
     """Maps storages to notes without keeping them alive. A note must not refer to its storage."""
 
-    def __init__(self, on_death: Callable[[int], None] | None = None) -> None:
+    def __init__(self, on_death: Callable[[int], None] | None = None, *, objects_last: bool = True) -> None:
         self._on_death = on_death
+        self._polls = not (objects_last and storages.OBJECTS_LAST)
         self.addresses = AddressSet()
         self._entries: dict[int, tuple[Note, Any]] = {}
 
@@ -39,6 +40,7 @@ class Watchlist(Generic[Note]):
 
     def items(self) -> list[tuple[int, Note]]:
         """The address of each storage, with its note."""
+        self._bury_unnoticed()
         return [(address, entry[0]) for address, entry in self._entries.copy().items()]
 
     def _forget(self, address: int) -> None:
@@ -50,11 +52,13 @@ class Watchlist(Generic[Note]):
         if self._on_death is not None:
             self._on_death(address)
 
+    def _bury_unnoticed(self) -> None:
+        """A storage that outlives its Python object gives no notice of its death."""
+        if self._polls:
+            for address, (_, reference) in self._entries.copy().items():
+                if reference.expired():
+                    self._bury(address)
+
     def _weak_reference(self, storage: UntypedStorage, on_death: Callable[[Any], None]) -> Any:
-        if storages.OBJECTS_LAST:
-            return weakref.ref(storage, on_death)
-        # Old releases give no notice of a storage's death, so the dead are cleared out here.
-        for address, (_, reference) in self._entries.copy().items():
-            if reference.expired():
-                self._bury(address)
-        return storages.WeakReference(storage)
+        self._bury_unnoticed()
+        return storages.WeakReference(storage) if self._polls else weakref.ref(storage, on_death)
