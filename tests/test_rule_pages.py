@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import pytest
+import torch
 
 from safetensorops import _engine, _hooks
 from tests.cases import all_cases
@@ -34,7 +35,11 @@ def run_in_own_tier(name, heading):
         pytest.skip(reason)
     if needs_device or not _hooks.backend().is_native:
         pytest.skip("it runs on the simulated device" if needs_device else "it needs the native core")
-    return isolated(partial(run_example, source), {"strict": _engine.RULES[name].strict or heading == "Right"})
+    ending = isolated(partial(run_example, source), {"strict": _engine.RULES[name].strict or heading == "Right"})
+    has_torch_raised = torch.__version__ < "2.13" and ending.outcome == "raised" and not ending.findings
+    if has_torch_raised and (heading == "Wrong" or isolated(partial(run_example, source)).outcome == "raised"):
+        pytest.skip("this older torch stops the example with an error of its own")
+    return ending
 
 
 def test_every_page_has_a_rule():

@@ -116,7 +116,7 @@ def update_of_empty_statistics():
     torch.batch_norm_update_stats(torch.ones(2, 3), torch.empty(0), torch.empty(0), 0.1)
 
 
-@refused("batch-norm-shapes")
+@refused("batch-norm-shapes", needs=torch.__version__ >= "2.1")  # before that, forward itself dies
 def backward_of_an_empty_batch():
     x = torch.ones(0, 1, requires_grad=True)
     torch.native_batch_norm(x, None, None, torch.zeros(1), torch.ones(1), False, 0.1, 1e-5)[0].sum().backward()

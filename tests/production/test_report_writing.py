@@ -152,4 +152,5 @@ def crash(folder):
 @pytest.mark.core
 def test_finding_is_on_disk_before_the_call_crashes(tmp_path):
     assert isolated(partial(crash, tmp_path), {"policy": "log"}).outcome == "crash"
-    assert [record.get("rule") for record in records(tmp_path)] == [None, "shared-growth"]
+    rolled_back = ["failed-resize"] if torch.__version__ < "2.1" else []  # there the call raises
+    assert [record.get("rule") for record in records(tmp_path)] == [None, "shared-growth", *rolled_back]

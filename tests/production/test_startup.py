@@ -1,5 +1,7 @@
 """SAFETENSOROPS, with no change to the program. These need the package to be installed."""
 
+import re
+
 import pytest
 
 from safetensorops import _settings, _startup
@@ -7,6 +9,11 @@ from tests.isolation import python, script
 from tests.production.programs import line_of, write
 
 ON = {"SAFETENSOROPS": "1"}
+
+
+def complaints(ended):
+    """Standard error, less the notices of rules that an old torch cannot support."""
+    return re.sub("safetensorops has turned off .*: this torch .*\n", "", ended.stderr).splitlines()
 
 
 @pytest.mark.core
@@ -48,7 +55,7 @@ def test_second_start_and_a_mere_look_for_torch_are_harmless():
         """,
         env=ON,
     )
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, complaints(ended)) == (0, [])
 
 
 def test_install_that_itself_imports_torch_keeps_its_options():
@@ -62,7 +69,7 @@ def test_install_that_itself_imports_torch_keeps_its_options():
         """,
         env=ON,
     )
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, complaints(ended)) == (0, [])
 
 
 def test_off_does_not_even_load_the_engine():
