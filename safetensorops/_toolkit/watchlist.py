@@ -20,11 +20,9 @@ class Watchlist(Generic[Note]):
     def __init__(self, on_death: Callable[[int], None] | None = None, *, objects_last: bool = True) -> None:
         self._on_death = on_death
         self._polls = not (objects_last and storages.OBJECTS_LAST)
+        self._puts_until_poll = 0
         self.addresses = AddressSet()
         self._entries: dict[int, tuple[Note, Any]] = {}
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def get(self, storage: UntypedStorage) -> Note | None:
         entry = self._entries.get(storages.address(storage))
@@ -55,10 +53,15 @@ class Watchlist(Generic[Note]):
     def _bury_unnoticed(self) -> None:
         """A storage that outlives its Python object gives no notice of its death."""
         if self._polls:
+            self._puts_until_poll = len(self._entries) // 16  # so that a long list does not make each put slow
             for address, (_, reference) in self._entries.copy().items():
                 if reference.expired():
                     self._bury(address)
 
     def _weak_reference(self, storage: UntypedStorage, on_death: Callable[[Any], None]) -> Any:
-        self._bury_unnoticed()
-        return storages.WeakReference(storage) if self._polls else weakref.ref(storage, on_death)
+        if not self._polls:
+            return weakref.ref(storage, on_death)
+        self._puts_until_poll -= 1
+        if self._puts_until_poll < 0:
+            self._bury_unnoticed()
+        return storages.WeakReference(storage)
