@@ -1,5 +1,6 @@
 """What holds for all guards of kernel arguments: ordinary calls run no Python, and odd tensors pass untouched."""
 
+import pickle
 import sys
 from functools import partial
 
@@ -111,6 +112,25 @@ def test_tensors_without_values_pass(context):
             assert torch.linalg.eigvals(torch.empty(2, 2)).shape == (2,)
         F.max_pool1d(torch.empty(1, 1, 2, requires_grad=True), 2, 1, 1, 2).sum().backward()
     assert not found
+
+
+def lstm_without_a_cell_state():
+    weights = list(torch.nn.LSTM(3, 4).parameters())
+    torch.lstm(torch.ones(5, 2, 3), [torch.ones(1, 2, 4), torch.ones(0, 2, 4)], weights, True, 1, 0, True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: torch.linalg.eigvals(torch.full((3, 3), torch.nan)), torch.linalg.LinAlgError),
+        (lstm_without_a_cell_state, IndexError),
+        (lambda: F.pad(torch.ones(1, 3, 4, 4, 1), [-1, 1, -2, 1], "circular"), NotImplementedError),
+    ],
+)
+def test_error_that_torch_can_raise_for_the_call_is_still_caught(call, error):
+    with safetensorops.guard(), pytest.raises(error) as caught:
+        call()
+    assert type(pickle.loads(pickle.dumps(caught.value))) is caught.type
 
 
 def test_transformed_tensors_pass():

@@ -116,6 +116,8 @@ def _lost_loan(tensor: Tensor) -> _Loan | None:
     extent = None if loan is None else lenders.present_extent(loan.owner)
     if storage is None or extent is None or tensor.numel() == 0 or storages.is_shared_host_memory(storage):
         return None
+    if bytes_needed(tensor) > storage.nbytes():
+        return None  # the fault is not its owner's
     return None if tensor.data_ptr() in extent and storage.data_ptr() + bytes_needed(tensor) <= extent.stop else loan
 
 

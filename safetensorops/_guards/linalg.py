@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._findings import UnsafeOperationError
 from safetensorops._hooks.operands import more_dims
 from safetensorops._rule import Followup, Rule
 from safetensorops._toolkit import scanning
@@ -30,6 +31,10 @@ NONFINITE_MATRIX = Rule(
     explanation="Unlike eig, eigvals hands such a matrix to LAPACK, which then writes out of bounds.",
     remedy="test the matrix with isfinite() first, and look for the place where it diverged",
 )
+
+
+class UnsafeLinAlgError(UnsafeOperationError, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+    """For some such matrices LAPACK gives up by itself, and programs catch that."""
 
 
 @LINALG_PIVOTS.before("torch.lu_unpack")
@@ -101,7 +106,7 @@ def check_finite(input: Tensor, **_: Any) -> None:
         # LAPACK reads the eigenvalues of a triangular matrix off its diagonal, and comes to no harm.
         is_full = _has_entries(input.triu(1)) & _has_entries(input.tril(-1))
         if (stray := first(~input.isfinite() & is_full)) is not None:
-            scanning.report(NONFINITE_MATRIX, input, entry("input", input, stray))
+            scanning.report(NONFINITE_MATRIX, input, entry("input", input, stray), error=UnsafeLinAlgError)
 
 
 def _has_entries(matrices: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ def check_pad(input: Tensor, pad: Any, mode: Any = "constant", value: Any = None
     amounts = as_integers(pad)
     if storage_of(input) is None or amounts is None:
         return
+    if mode == "circular" and input.dim() - len(amounts) // 2 not in (1, 2):
+        return  # torch rejects this by itself
     for size, before, after in zip(reversed(input.shape), amounts[::2], amounts[1::2], strict=False):
         padded, kept = size + before + after, size + min(before, 0) + min(after, 0)
         if abs(padded) > INT64_MAX:

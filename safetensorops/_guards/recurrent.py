@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat.tensors import storage_of
+from safetensorops._findings import UnsafeIndexError
 from safetensorops._hooks.operands import more_dims, odd_recurrence, size_at_most
 from safetensorops._hooks.triggers import on_host
 from safetensorops._rule import Rule
@@ -62,7 +63,7 @@ _guard_cell("torch.gru_cell", gates=3)
 @RNN_SHAPES.before("torch.lstm", when=on_host(0) & odd_recurrence(gates=4))
 def check_lstm(*args: Any, **kwargs: Any) -> None:
     if (stack := _Stack.of(args, kwargs, states=2)) and (fault := stack.fault(4) or stack.onednn_fault()):
-        RNN_SHAPES.report(fault)
+        RNN_SHAPES.report(fault, error=UnsafeIndexError)  # as torch's own error is for some states
 
 
 @RNN_SHAPES.before("torch.gru", when=on_host(0) & odd_recurrence(gates=3))

@@ -126,9 +126,11 @@ def check_segments(
 ) -> None:
     name, bounds = ("lengths", lengths) if offsets is None else ("offsets", offsets)
     dim = as_integer(axis)
-    if storage_of(data) is None or not _holds_indices(SEGMENT_BOUNDS, bounds):
+    if storage_of(data) is None or not may_read(SEGMENT_BOUNDS, bounds) or bounds.dtype not in _INDEX_DTYPES:
         return
     if dim is None or not -data.dim() <= dim < data.dim() or dim % data.dim() != bounds.dim() - 1:
+        return
+    if not bounds.size(-1) or not (bounds.numel() or data.numel()):
         return
     rows, size = math.prod(data.shape[: bounds.dim() - 1]), data.size(dim)
     if math.prod(bounds.shape[:-1]) < rows:

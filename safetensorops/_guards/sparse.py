@@ -16,6 +16,7 @@ from safetensorops._compat.tensors import is_real, unobserved
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._rule import Rule
 from safetensorops._toolkit import scanning
+from safetensorops._toolkit.access import inputs
 from safetensorops._toolkit.scanning import entry, first, may_read
 
 SPARSE_INDICES = Rule(
@@ -34,6 +35,8 @@ def check_indices(tensor: Tensor, /, *args: Any, check_invariants: Any = None, *
     # True has torch check. False is how torch.load, among others, says that the indices are yet to be filled in.
     if check_invariants is not None or not is_real(tensor):
         return
+    if any(part.layout is not torch.strided for part in inputs(args, kwargs)):
+        return  # torch takes such a part, but raises at every use of it
     with unobserved():
         fault = _coordinate_fault(tensor) if tensor.layout == torch.sparse_coo else _compressed_fault(tensor)
     if fault is not None:

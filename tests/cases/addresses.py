@@ -103,6 +103,11 @@ def one_row_of_lengths_for_many_of_data():
     assert (sums == 3).all()
 
 
+@refused("segment-bounds")
+def no_row_of_offsets_at_all():
+    torch.segment_reduce(torch.ones(5, 3), "sum", offsets=torch.empty(0, 2, dtype=torch.int64), axis=1)
+
+
 @lookalike("segment-bounds")
 def segments_that_cover_part_of_the_data():
     data = torch.arange(6.0)
