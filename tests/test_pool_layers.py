@@ -24,6 +24,14 @@ def build(name, **changes):
         return subclass(**{**VALID[name[:-2]], **changes})
 
 
+def unless_torch_checks_the_norm():
+    try:
+        nn.LPPool1d(0.0, 2)
+    except ValueError:
+        return pytest.mark.skip("this torch refuses the layer by itself")
+    return ()
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_valid_layer_is_built_as_usual(name):
     assert build(name).extra_repr() == getattr(nn, name)(**VALID[name[:-2]]).extra_repr()
@@ -47,7 +55,7 @@ def test_negative_size_is_refused(name, argument):
         ("AvgPool3d", {"divisor_override": 0}, RuntimeError),
         ("AdaptiveAvgPool2d", {"output_size": (7, 3.5)}, TypeError),
         ("AdaptiveMaxPool3d", {"output_size": (2, 2)}, RuntimeError),
-        ("LPPool1d", {"norm_type": 0.0}, ZeroDivisionError),
+        pytest.param("LPPool1d", {"norm_type": 0.0}, ZeroDivisionError, marks=unless_torch_checks_the_norm()),
     ],
 )
 def test_refusal_has_the_type_that_forward_would_raise(name, changes, error):

@@ -182,17 +182,21 @@ def interrupt_repeatedly(times):
             armed.clear()
             raise KeyboardInterrupt
 
+    # In a function, because Python 3.13.0 lets an interrupt at the end of a loop escape the block around it.
+    def work_until_interrupted(switches):
+        armed.append(True)
+        while armed:
+            if switches:
+                uninstall(), install()
+            t.set_(torch.ones(2)).resize_(3), nn.MaxPool2d(2)
+
     signal.signal(signal.SIGALRM, interrupt)
     t = torch.empty(0)
     install()
     for round in range(times):
         with suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + round % 97), 1e-3)
-            armed.append(True)
-            while armed:
-                if round % 2:
-                    uninstall(), install()
-                t.set_(torch.ones(2)).resize_(3), nn.MaxPool2d(2)
+            work_until_interrupted(switches=round % 2)
         assert _hooks.current_operation() is None
     signal.setitimer(signal.ITIMER_REAL, 0)
     assert torch._C._is_torch_function_enabled() and torch.is_grad_enabled()

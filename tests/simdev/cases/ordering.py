@@ -25,7 +25,7 @@ def arrived(values):
 def reloaded(tensor, **options):
     file = io.BytesIO()
     torch.save(tensor, file, **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @repaired(EARLY)
