@@ -40,7 +40,7 @@ def contain(
                 _log_bug(rule, error)
             return None
 
-    def run_bare(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def run_bare(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> None:
         if policy_of(rule) != "off" and not is_tracing():
             try:
                 check(args, kwargs, result)

@@ -115,7 +115,7 @@ def _announce(wanted: frozenset[str]) -> None:
 @cache
 def _handler(rule: Rule, guard: Guard) -> Handler:
     callback = contain(rule.name, guard.check, even_if_off=guard.lingers_while is not None, bare=guard.bare)
-    if guard.stage is Stage.BEFORE:
+    if guard.stage is Stage.BEFORE and not guard.bare:
         callback = _with_followup(rule, callback)
     if guard.lingers_while is not None:
         callback = _noticing_idleness(guard, guard.lingers_while, callback)

@@ -28,6 +28,30 @@ def test_use_after_free_names_both_lines():
     assert (finding.file, finding.cause) == (__file__, f"{__file__}:{finding.line - 1}")
 
 
+def cause_after_many_frees(release):
+    t = torch.ones(4)
+    with safetensorops.guard():
+        for _ in range(10):
+            release(t)
+            t.untyped_storage().resize_(16)
+            assert t.fill_(1).sum() == 4
+        release(t)
+        with pytest.raises(UnsafeOperationError) as refusal:
+            t.sum()
+    return refusal.value.finding.cause
+
+
+def test_the_cause_is_the_latest_of_many_frees():
+    earlier, latest = (compile("t.untyped_storage().resize_(0)", name, "exec") for name in ("earlier.py", "latest.py"))
+    codes = iter([earlier] * 10 + [latest])
+    assert cause_after_many_frees(lambda t: exec(next(codes), {"t": t})) == "latest.py:1"
+
+
+def test_the_cause_of_a_routine_free_by_fsdp_is_its_own_line():
+    fsdp = pytest.importorskip("torch.distributed.fsdp._fully_shard._fsdp_param")
+    assert cause_after_many_frees(fsdp.free_storage).startswith(f"{fsdp.__file__}:")
+
+
 def test_a_storage_freed_in_one_scope_is_known_in_the_next():
     t = torch.ones(4)
     safetensorops.guard(free)(t)

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _places
 from safetensorops._compat import catalog, dlpack, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._hooks.triggers import foreign, given, is_buffer, watched
 from safetensorops._rule import Rule
-from safetensorops._toolkit import access, lenders
+from safetensorops._toolkit import access, causes, lenders
 from safetensorops._toolkit.geometry import bytes_needed
 from safetensorops._toolkit.watchlist import Watchlist
 
@@ -79,7 +78,7 @@ def note_array(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
 def note_buffer(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
     owner = lenders.owner_of(lenders.lender(args, kwargs))
     if _is_borrowed(result, owner):
-        loan = _Loan(owner, _places.here())
+        loan = _Loan(owner, causes.here())
         _loans.put(result.untyped_storage(), loan)
         if not lenders.is_array(owner):
             _unpinned_buffers.put(result.untyped_storage(), loan)

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops import _places
 from safetensorops._compat import catalog, storages
 from safetensorops._compat.tensors import is_functional, storage_of, unobserved
 from safetensorops._hooks.triggers import watched
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit import causes
 from safetensorops._toolkit.resizing import RESIZE, RESIZE_TO_MATCH, SET, STORAGE_RESIZE, forbid_growth, reallocation
 from safetensorops._toolkit.watchlist import Watchlist
 
@@ -79,7 +79,7 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
         return None
     with unobserved():
         alias = tensor.detach()
-    _track(alias, _places.here())
+    _track(alias, causes.here())
     return Followup(args=(alias, *args))
 
 

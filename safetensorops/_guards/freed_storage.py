@@ -6,28 +6,39 @@ Sharded training frees storages in every step while their views live, so the obj
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks, _places
-from safetensorops._compat import autograd, catalog, storage_flags, storages
+from safetensorops._compat import autograd, catalog, sharding, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.triggers import nonempty, watched
+from safetensorops._hooks.triggers import OVERRUNS, SHRINKS_STORAGE, nonempty, unwatched, watched
 from safetensorops._rule import Followup, Rule
-from safetensorops._toolkit import access
+from safetensorops._toolkit import access, causes
 from safetensorops._toolkit.geometry import bytes_needed
 from safetensorops._toolkit.resizing import STORAGE_RESIZE, predicted_shapes
 from safetensorops._toolkit.watchlist import Watchlist
 
 
-class _Shrunk(NamedTuple):
+@dataclass(slots=True)
+class _Shrunk:
     full_size: int
-    place: str | None
+    moment: causes.Moment
+    times: int = 1
+
+    @property
+    def place(self) -> str | None:
+        return _places.spell(*self.moment)
 
 
 _shrunk: Watchlist[_Shrunk] = Watchlist(on_death=storage_flags.forget)
 _touches_shrunk = watched(_shrunk.addresses)
+
+# Finding the user's line at each of FSDP's frees would slow its steps, so after a few the cause is FSDP's own line.
+_freed_by_routine: Watchlist[None] = Watchlist()
+_TIMES_UNTIL_ROUTINE = 4
 
 _REMEDY = "regrow the storage to its full size, in bytes, and refill it before the tensor is used"
 
@@ -62,18 +73,32 @@ FREED_STORAGE_DEEP = Rule(
 # Keeping track of sizes
 
 
-@FREED_STORAGE.before(STORAGE_RESIZE)
-def watch_shrinking(storage: UntypedStorage, nbytes: Any, /) -> None:
-    if isinstance(nbytes, int) and 0 <= nbytes < storage.nbytes() and storage.device.type != "meta":
-        earlier = _shrunk.get(storage)
-        _shrunk.put(storage, _Shrunk(max(storage.nbytes(), earlier.full_size if earlier else 0), _places.here()))
+@FREED_STORAGE.before(STORAGE_RESIZE, when=SHRINKS_STORAGE & unwatched(_freed_by_routine.addresses, 0), bare=True)
+def watch_shrinking(args: tuple[Any, ...], _: Any, __: None) -> None:
+    storage, nbytes = args[0], args[-1]
+    if not (isinstance(nbytes, int) and 0 <= nbytes < (former := storage.nbytes())):
+        return
+    if (note := _shrunk.get(storage)) is None:
+        if storage.device.type != "meta":
+            _shrunk.put(storage, _Shrunk(former, causes.now()))
+        return
+    note.full_size, note.moment, note.times = max(former, note.full_size), causes.now(), note.times + 1
+    if note.times == _TIMES_UNTIL_ROUTINE and (moment := sharding.moment_in_fsdp()) is not None:
+        note.moment = moment
+        _freed_by_routine.put(storage, None)
 
 
-@FREED_STORAGE.after(STORAGE_RESIZE, when=watched(_shrunk.addresses, 0))
+def _forget(storage: UntypedStorage) -> None:
+    _freed_by_routine.discard(storage)
+    _shrunk.discard(storage)
+
+
+# The default tier keeps its note, which costs less than running Python at each regrowth and the next free.
+@FREED_STORAGE_DEEP.after(STORAGE_RESIZE, when=watched(_shrunk.addresses, 0))
 def forget_regrown(_: Any, storage: UntypedStorage, nbytes: Any, /) -> None:
     note = _shrunk.get(storage)
     if note is not None and storage.nbytes() >= note.full_size:
-        _shrunk.discard(storage)
+        _forget(storage)
 
 
 def _shortage(tensor: Tensor) -> tuple[str, str | None] | None:
@@ -88,7 +113,7 @@ def _shortage(tensor: Tensor) -> tuple[str, str | None] | None:
         return f"a tensor of size {tuple(tensor.shape)} needs {needed} bytes, but its storage {state}", note.place
     if nbytes >= note.full_size or storages.tensor_count(storage) == 1:  # regrown, or trimmed to its one tensor
         storage_flags.unmark(storages.address(storage))
-        _shrunk.discard(storage)
+        _forget(storage)
     return None
 
 
@@ -101,7 +126,7 @@ def _check(rule: Rule, tensors: Iterable[Tensor]) -> None:
 # Uses that Python can see
 
 
-@FREED_STORAGE.before(*catalog.OPERATIONS, when=_touches_shrunk)
+@FREED_STORAGE.before(*catalog.OPERATIONS, when=_touches_shrunk & OVERRUNS)
 def check_operands(*args: Any, **kwargs: Any) -> None:
     if not any([*map(_shortage, access.tensors_in([*args, *kwargs.values()]))]):
         return
@@ -114,7 +139,7 @@ def check_operands(*args: Any, **kwargs: Any) -> None:
     _check(FREED_STORAGE, used)
 
 
-@FREED_STORAGE.before(*catalog.EXPORTS, when=watched(_shrunk.addresses, 0))
+@FREED_STORAGE.before(*catalog.EXPORTS, when=watched(_shrunk.addresses, 0) & OVERRUNS)
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     _check(FREED_STORAGE, [tensor])
 

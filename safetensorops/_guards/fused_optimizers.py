@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _places
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held, nonempty, other_layout
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit import causes
 from safetensorops._toolkit.access import tensors_in
 from safetensorops._toolkit.geometry import Geometry
 from safetensorops._toolkit.watchlist import Watchlist
@@ -108,7 +108,7 @@ def note_step(_: None, parameters: Any, /, *__: Any, **___: Any) -> None:
         autograd.bump_versions(stepped)
     if not stepped or storage_of(stepped[0]) is None or autograd.without_saved_tensors():
         return
-    _latest.time, _latest.place = autograd.clock(), _places.here()
+    _latest.time, _latest.place = autograd.clock(), causes.here()
     for parameter in stepped:
         storage = parameter.untyped_storage()
         if (step := _stepped.get(storage)) is None:

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _places
 from safetensorops._compat import catalog, dlpack, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import given, read_only, watched
 from safetensorops._rule import Rule
-from safetensorops._toolkit import access, lenders
+from safetensorops._toolkit import access, causes, lenders
 from safetensorops._toolkit.watchlist import Watchlist
 
 _REMEDY = "write to a clone(), or use the out-of-place form of the operation"
@@ -47,7 +46,7 @@ def _declare(rule: Rule, *, protected: bool) -> None:
             return
         owner = lenders.owner_of(lender)
         if protected == (isinstance(owner, mmap.mmap) and lenders.is_read_only(owner)):
-            lent.put(storage, (type(lender).__name__, _places.here()))
+            lent.put(storage, (type(lender).__name__, causes.here()))
 
     @rule.before(*catalog.IN_PLACE, when=watched(lent.addresses, 0, "input"))
     @rule.before(*catalog.FUNCTIONS, when=watched(lent.addresses, keyword="out"))

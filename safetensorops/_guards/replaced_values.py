@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safetensorops import _places
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._hooks.triggers import held
 from safetensorops._rule import Followup, Rule
+from safetensorops._toolkit import causes
 from safetensorops._toolkit.geometry import bytes_needed
 
 REPLACED_VALUES = Rule(
@@ -44,7 +44,7 @@ def remember_values(tensor: Tensor, value: Any, /) -> None:
     history = _replacements.pop(autograd.identity(tensor), None) or deque(maxlen=_REPLACEMENTS_REMEMBERED)
     _replacements[autograd.identity(tensor)] = history
     if not history or history[-1].time != autograd.clock():  # otherwise no node has seen the present values
-        history.append(_Replacement(autograd.clock(), _checksum(tensor), _places.here()))
+        history.append(_Replacement(autograd.clock(), _checksum(tensor), causes.here()))
     if len(_replacements) > _TENSORS_REMEMBERED:
         _replacements.pop(next(iter(_replacements)), None)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _places
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held, other_shape
 from safetensorops._rule import Rule
+from safetensorops._toolkit import causes
 
 STALE_GRADIENT_SHAPE = Rule(
     "stale-gradient-shape",
@@ -39,7 +39,7 @@ def watch_accumulator(tensor: Tensor, value: Any, /) -> None:
     accumulator = autograd.accumulator_of(tensor)
     if _CAUSE not in accumulator.metadata:
         accumulator.register_prehook(STALE_GRADIENT_SHAPE.deferred(_check_incoming))
-    accumulator.metadata[_CAUSE] = _places.here()
+    accumulator.metadata[_CAUSE] = causes.here()
 
 
 def _check_incoming(gradients: tuple[Tensor | None, ...]) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from safetensorops._hooks import core, selftest, wrapped
-from safetensorops._hooks.core import AddressSet, call_as, current_operation, describe_copy
+from safetensorops._hooks.core import AddressSet, call_as, current_operation, describe_copy, frame_outside
 from safetensorops._hooks.handlers import Hook
 from safetensorops._hooks.triggers import ALWAYS, Trigger
 
@@ -20,6 +20,7 @@ __all__ = [
     "call_as",
     "current_operation",
     "describe_copy",
+    "frame_outside",
     "prepare",
 ]
 

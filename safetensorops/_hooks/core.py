@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from types import FrameType
 from typing import Any
 
 native: Any = None
@@ -46,6 +48,17 @@ call_as: Callable[..., Any] = native.call_as if native else _call_as
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
 AddressSet: Callable[[], Any] = native.AddressSet if native else set
+
+
+def _frame_outside(codes: Container[int]) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and id(frame.f_code) in codes:
+        frame = frame.f_back
+    return frame
+
+
+frame_outside: Callable[[Any], FrameType | None] = native.frame_outside if native else _frame_outside
+"""The innermost frame whose code's address is not in an AddressSet."""
 
 
 def _no_description(source: Any, destination: Any) -> None:

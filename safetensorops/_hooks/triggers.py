@@ -60,6 +60,12 @@ TRUE_FLAG = Trigger("true_flag")
 OUTGROWS_STORAGE = Trigger("outgrows_storage", reads_tensors=True)
 """For resize_: anything but plain sizes, for a tensor that fits its storage before and after."""
 
+OVERRUNS = Trigger("overruns", reads_tensors=True)
+"""Some tensor reaches beyond the end of its storage."""
+
+SHRINKS_STORAGE = Trigger("shrinks_storage", reads_tensors=True)
+"""For a storage's own resize_: anything but a plain size that is at least the present one."""
+
 
 def _on(kind: str, position: int, keyword: str | None, **fields: Any) -> Trigger:
     return Trigger(kind, position, keyword and sys.intern(keyword), **fields)
@@ -93,6 +99,11 @@ def nonempty(addresses: Any) -> Trigger:
 def watched(addresses: Any, position: int = -1, keyword: str | None = None) -> Trigger:
     """A storage, or a tensor's storage, is in an AddressSet."""
     return _on("watched", position, keyword, subject=addresses, reads_tensors=True)
+
+
+def unwatched(addresses: Any, position: int) -> Trigger:
+    """The opposite."""
+    return _on("unwatched", position, None, subject=addresses, reads_tensors=True)
 
 
 def foreign(position: int = -1, keyword: str | None = None) -> Trigger:

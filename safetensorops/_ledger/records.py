@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safetensorops import _places
 from safetensorops._compat.streams import Backend, Event, Stream
 from safetensorops._hooks import AddressSet
 from safetensorops._ledger.regions import Axes, Region
@@ -64,10 +65,7 @@ class Copy:
     @property
     def place(self) -> str | None:
         """The user's line that started the copy, as "file:line"."""
-        if self.code is None:
-            return None
-        line = next((line for start, end, line in self.code.co_lines() if start <= self.instruction < end), None)
-        return f"{self.code.co_filename}:{line or self.code.co_firstlineno}"
+        return _places.spell(self.code, self.instruction)
 
 
 class Index:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from safetensorops._compat.tensors import is_real, layers_of
-from safetensorops._places import here
 from safetensorops._rule import Rule
+from safetensorops._toolkit.causes import here
 
 
 def has_backward(result: Any) -> bool:

@@ -1,6 +1,7 @@
 /* The native core: hooks and their triggers, against the CPython API alone. All state is protected
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
+#include "frames.h"
 #include "layout.h"
 #include "site.h"
 
@@ -10,6 +11,8 @@ static PyMethodDef functions[] = {
      "The operation whose handler this thread is running, or None."},
     {"call_as", (PyCFunction)(AnyFunction)dispatch_call_as, METH_FASTCALL,
      "call_as(operation, function, *args): run function as a handler, unseen by the hooks."},
+    {"frame_outside", (PyCFunction)(AnyFunction)frames_outside, METH_FASTCALL,
+     "The innermost frame whose code's address is not in an AddressSet, or None."},
     {"set_layout", (PyCFunction)(AnyFunction)layout_set, METH_VARARGS | METH_KEYWORDS,
      "Tell the triggers where tensors keep their geometry. Without arguments, forget it."},
     {"describe", layout_describe, METH_O,

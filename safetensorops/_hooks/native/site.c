@@ -144,6 +144,7 @@ PyObject *sites_activate(PyObject *Py_UNUSED(module), PyObject *hooks)
     }
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(hooks); i++) {
         hook_at(hooks, i)->site->hook = hook_at(hooks, i);
+        hook_at(hooks, i)->site->quiet_epoch = 0;
     }
     bool failed = settle(hooks) < 0 || settle(previous) < 0;
     Py_XDECREF(previous);

@@ -16,6 +16,7 @@ typedef enum {
 typedef void (*AnyFunction)(void);
 
 struct Site {
+    uint64_t quiet_epoch; /* while the address sets are in this epoch, no call without keywords can fire */
     SiteKind kind;
     PyObject *target;
     int flags;             /* of a builtin or method */

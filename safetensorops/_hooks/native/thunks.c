@@ -68,35 +68,49 @@ PyObject *site_call_original(const Site *site, const Call *call)
     }
 }
 
-static inline PyObject *enter(const Site *site, const Call *call)
+/* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
+static inline bool is_quiet(const Site *site, const PyObject *keywords)
+{
+    return keywords == NULL && site->quiet_epoch == address_sets_epoch;
+}
+
+static PyObject *enter(Site *site, const Call *call)
 {
     uint32_t fired = hook_fired(site->hook, call);
+    if (site->hook != NULL && site->hook->armed[false] == 0) {
+        site->quiet_epoch = site->hook->epoch;
+    }
     return fired == 0 ? site_call_original(site, call) : dispatch(site->hook, fired, call);
 }
 
 static PyObject *enter_builtin(PyObject *builtin, PyObject *const *args, size_t nargsf, PyObject *kwnames)
 {
     Call call = {.items = args, .count = PyVectorcall_NARGS(nargsf), .kwnames = kwnames};
-    return enter(site_of_builtin(builtin), &call);
+    Site *site = site_of_builtin(builtin);
+    return is_quiet(site, kwnames) ? call_builtin(site, &call) : enter(site, &call);
 }
 
-static PyObject *enter_ternary(const Site *site, PyObject *self, PyObject *args, PyObject *kwargs)
+static PyObject *enter_ternary(Site *site, PyObject *self, PyObject *args, PyObject *kwargs)
 {
+    if (is_quiet(site, kwargs)) {
+        return ((ternaryfunc)site->original)(self, args, NULL);
+    }
     Call call = call_from_tuple(self, args, kwargs);
     return enter(site, &call);
 }
 
-static PyObject *enter_binary(const Site *site, PyObject *self, PyObject *argument)
+static PyObject *enter_binary(Site *site, PyObject *self, PyObject *argument)
 {
-    if (site->flags & METH_VARARGS) {
-        return enter_ternary(site, self, argument, NULL);
+    if (is_quiet(site, NULL)) {
+        return ((binaryfunc)site->original)(self, argument);
     }
-    Call call = {.self = self, .items = &argument, .count = argument != NULL};
+    Call call = site->flags & METH_VARARGS ? call_from_tuple(self, argument, NULL)
+                                           : (Call){.self = self, .items = &argument, .count = argument != NULL};
     return enter(site, &call);
 }
 
 /* The last of `items` is NULL in a deletion. */
-static int enter_assignment(const Site *site, PyObject *self, PyObject *const *items, Py_ssize_t count)
+static int enter_assignment(Site *site, PyObject *self, PyObject *const *items, Py_ssize_t count)
 {
     Call call = {.self = self, .items = items, .count = count - (items[count - 1] == NULL)};
     PyObject *result = enter(site, &call);

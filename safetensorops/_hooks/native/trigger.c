@@ -36,7 +36,7 @@ bool trigger_is_armed(const Trigger *trigger, bool with_keywords)
         }
         return trigger->test == any_of ? armed > 0 : armed == parts;
     }
-    if (Py_IS_TYPE(trigger->subject, &AddressSetType) && ((AddressSet *)trigger->subject)->map.count == 0) {
+    if (trigger->needs_members && ((AddressSet *)trigger->subject)->map.count == 0) {
         return false;
     }
     return with_keywords || !trigger->needs_keyword;
@@ -98,6 +98,7 @@ static PyObject *trigger_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     if (trigger != NULL) {
         trigger->test = kind->test;
         trigger->needs_keyword = needs_keyword(name, argument);
+        trigger->needs_members = strcmp(name, "nonempty") == 0 || strcmp(name, "watched") == 0;
         trigger->argument = (Argument){argument.position, Py_NewRef(argument.name)};
         trigger->low = low;
         trigger->high = high;

@@ -12,6 +12,7 @@ struct Trigger {
     PyObject_HEAD
     TriggerTest test;
     bool needs_keyword;
+    bool needs_members; /* it never fires while its AddressSet is empty */
     Argument argument;
     long long low, high;
     PyObject *subject; /* an AddressSet, a tuple of triggers, a str, or None */
@@ -24,7 +25,7 @@ static inline bool trigger_fires(const Trigger *trigger, const Call *call)
     return trigger->test(trigger, call);
 }
 
-/* False if it cannot fire for now. No kind may fire on an empty AddressSet. */
+/* False if it cannot fire for now. */
 bool trigger_is_armed(const Trigger *trigger, bool with_keywords);
 
 typedef struct {

@@ -57,6 +57,11 @@ static bool watched(const Trigger *trigger, const Call *call)
     return nonempty(trigger, call) && any_operand(trigger, call, is_watched);
 }
 
+static bool unwatched(const Trigger *trigger, const Call *call)
+{
+    return !watched(trigger, call);
+}
+
 static bool is_foreign(const Trigger *Py_UNUSED(trigger), PyObject *item)
 {
     const StorageImpl *storage = storage_behind(item);
@@ -182,6 +187,12 @@ static double elements_asked(const Call *call)
     return product;
 }
 
+/* For a tensor that has a storage and a known item size. */
+static double elements_available(const TensorImpl *tensor)
+{
+    return (double)(storage_nbytes(tensor_storage(tensor)) / tensor_itemsize(tensor)) - (double)tensor_offset(tensor);
+}
+
 static bool outgrows_storage(const Trigger *Py_UNUSED(trigger), const Call *call)
 {
     const TensorImpl *tensor = call->self == NULL ? NULL : tensor_impl(call->self);
@@ -189,16 +200,40 @@ static bool outgrows_storage(const Trigger *Py_UNUSED(trigger), const Call *call
         || call_has_keywords(call)) {
         return true;
     }
-    double room = (double)(storage_nbytes(tensor_storage(tensor)) / tensor_itemsize(tensor))
-                  - (double)tensor_offset(tensor);
-    double asked = elements_asked(call);
+    double room = elements_available(tensor), asked = elements_asked(call);
     /* A resize to the present shape keeps the present strides. */
     return asked < 0 || asked > room || elements_reached(tensor_shape(tensor)) > room;
+}
+
+static bool reaches_beyond_storage(const Trigger *Py_UNUSED(trigger), PyObject *item)
+{
+    const TensorImpl *tensor = tensor_impl(item);
+    if (tensor == NULL || tensor_storage(tensor) == NULL) {
+        return false;
+    }
+    double reached = elements_reached(tensor_shape(tensor));
+    return reached > 0 && (tensor_itemsize(tensor) == 0 || reached > elements_available(tensor));
+}
+
+static bool overruns(const Trigger *trigger, const Call *call)
+{
+    return any_operand(trigger, call, reaches_beyond_storage);
+}
+
+static bool shrinks_storage(const Trigger *Py_UNUSED(trigger), const Call *call)
+{
+    const StorageImpl *storage = call->self == NULL ? NULL : storage_behind(call->self);
+    if (storage == NULL || call->count != 1 || !PyLong_CheckExact(call->items[0])) {
+        return true;
+    }
+    int overflow;
+    return PyLong_AsLongLongAndOverflow(call->items[0], &overflow) < storage_nbytes(storage);
 }
 
 const TriggerKind tensor_triggers[] = {
     {"nonempty", nonempty, &AddressSetType},
     {"watched", watched, &AddressSetType},
+    {"unwatched", unwatched, &AddressSetType},
     {"foreign", foreign, NULL},
     {"on_device", on_device, NULL},
     {"on_host", on_host, NULL},
@@ -208,5 +243,7 @@ const TriggerKind tensor_triggers[] = {
     {"other_shape", other_shape, NULL},
     {"other_layout", other_layout, NULL},
     {"outgrows_storage", outgrows_storage, NULL},
+    {"overruns", overruns, NULL},
+    {"shrinks_storage", shrinks_storage, NULL},
     {NULL, NULL, NULL},
 };
