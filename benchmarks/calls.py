@@ -26,7 +26,7 @@ class Call(NamedTuple):
         namespace = {"torch": torch, "F": torch.nn.functional, "nn": torch.nn, "np": np}
         timer = timeit.Timer(self.statement, f"{OPERANDS}\n{self.setup}\n{self.statement}", globals=namespace)
         number = max(5, int(SAMPLE_SECONDS / min(timer.repeat(5, 20)) * 20))
-        return lambda: min(timer.repeat(2, number)) / number
+        return lambda: min(timer.repeat(5, number)) / number
 
 
 BUDGETED = [

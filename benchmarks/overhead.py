@@ -14,8 +14,8 @@ import torch
 import safetensorops
 from benchmarks import calls, chart, steps, switching
 from benchmarks.markdown import duration, ratio, table
-from benchmarks.setups import COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS
-from benchmarks.timing import best_times, fastest_call
+from benchmarks.setups import CONTROL, COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS, STRICT
+from benchmarks.timing import best_of, best_times, fastest_call, median_ratio, sample_times
 from safetensorops import _containment
 
 CHART = Path(__file__).resolve().parent.parent / "docs" / "overhead.png"
@@ -49,17 +49,26 @@ def ratio_table(times, targets):
     return table(header, rows)
 
 
+def median_table(samples):
+    columns = (DEFAULT, STRICT, CONTROL)
+    rows = [
+        [label, f"{len(by[PLAIN]):,}", *(f"{median_ratio(by[name], by[PLAIN]):.3f}×" for name in columns)]  # noqa: RUF001
+        for label, by in samples.items()
+    ]
+    return table(["Median of the rounds", "rounds", *columns], rows)
+
+
 def time_calls(some, seconds):
     return best_times(SETUPS, {call.label: call.timer() for call in some}, seconds=seconds)
 
 
-def time_steps(seconds):
+def sample_steps(seconds):
     functions = steps.all_steps()
     timers = {label: fastest_call(step) for label, step in functions.items()}
-    times = best_times(SETUPS, timers, seconds=seconds, costly=COSTLY_IN_A_STEP)
+    samples = sample_times(SETUPS, timers, seconds=seconds, costly=COSTLY_IN_A_STEP)
     if not all(math.isfinite(step()) for step in functions.values()):
         sys.exit("a model diverged, so its time means nothing")
-    return times
+    return samples
 
 
 def main():
@@ -72,9 +81,12 @@ def main():
     torch.set_num_threads(1)
 
     print(f"{machine()}\n", flush=True)
-    times = time_calls(calls.BUDGETED, 0.15 * arguments.seconds) | time_steps(0.65 * arguments.seconds)
+    times = time_calls(calls.BUDGETED, 0.15 * arguments.seconds)
+    step_samples = sample_steps(0.65 * arguments.seconds)
+    times |= best_of(step_samples)
     targets = dict.fromkeys(times, steps.TARGET) | {call.label: call.target for call in calls.BUDGETED}
     print(ratio_table(times, targets), flush=True)
+    print(median_table(step_samples), flush=True)
     print(ratio_table(time_calls(calls.OTHERS, 0.12 * arguments.seconds), {}), flush=True)
     print(table(["Switching", "time", "target"], switching.rows(0.08 * arguments.seconds)))
     if problems := safetensorops.findings() or _containment.bugs:

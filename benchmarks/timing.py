@@ -4,30 +4,45 @@ import gc
 import itertools
 import math
 import random
+import statistics
 import time
 
 
-def best_times(setups, timers, *, seconds, costly=()):
-    """`{timer: {setup: seconds}}`. A setup makes a context manager, and a timer takes one sample.
+def sample_times(setups, timers, *, seconds, costly=()):
+    """`{timer: {setup: {round: seconds}}}`. A setup makes a context manager, and a timer takes one sample.
 
     In each round every timer is sampled under every setup, back to back and in a shuffled order.
     The `costly` setups join only one round in eight, which leaves more rounds for the close comparisons.
     """
-    best = {name: dict.fromkeys(setups, math.inf) for name in timers}
+    samples = {name: {setup: {} for setup in setups} for name in timers}
     chance, deadline = random.Random(0), time.monotonic() + seconds
     for round in itertools.count():
         joining = [setup for setup in setups if round % 8 == 0 or setup not in costly]
         for name, timer in timers.items():
             for setup in chance.sample(joining, len(joining)):
                 with setups[setup]():
-                    best[name][setup] = min(best[name][setup], timer())
+                    samples[name][setup][round] = timer()
         if round >= 2 and time.monotonic() > deadline:
             break
-    return best
+    return samples
 
 
-def fastest_call(function, times=3):
-    """A timer for a call that is long enough to be timed alone."""
+def best_of(samples):
+    """`{timer: {setup: seconds}}`."""
+    return {name: {setup: min(times.values()) for setup, times in by.items()} for name, by in samples.items()}
+
+
+def best_times(setups, timers, **options):
+    return best_of(sample_times(setups, timers, **options))
+
+
+def median_ratio(times, baseline):
+    """Compares within each round. A long call seldom runs undisturbed, so its best time is largely luck."""
+    return statistics.median(time / baseline[round] for round, time in times.items())
+
+
+def fastest_call(function, times=6):
+    """A timer for a call that is long enough to be timed alone. The first few warm what a change of setup chills."""
 
     def sample():
         best = math.inf
