@@ -107,8 +107,8 @@ def test_tensors_without_values_pass(context):
     with safetensorops.guard(strict=True) as found, context():
         counts = torch.empty(2, dtype=torch.int64)
         assert torch.div(counts, counts, rounding_mode="trunc").shape == (2,)
-        assert torch.repeat_interleave(counts, output_size=3).shape == (3,)
-        if torch.__version__ >= "2.1":  # which brought its meta kernel
+        if torch.__version__ >= "2.1":  # which can run these two without values
+            assert torch.repeat_interleave(counts, output_size=3).shape == (3,)
             assert torch.linalg.eigvals(torch.empty(2, 2)).shape == (2,)
         F.max_pool1d(torch.empty(1, 1, 2, requires_grad=True), 2, 1, 1, 2).sum().backward()
     assert not found

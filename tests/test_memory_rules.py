@@ -11,7 +11,13 @@ from safetensorops import UnsafeOperationError, _engine
 from safetensorops._compat import catalog
 from safetensorops._hooks.handlers import find_target
 from tests.cases import free
-from tests.cases.autograd import FUSES_ON_CPU, SHOWS_SAVED_TENSORS, step, threes
+from tests.cases.autograd import (
+    FUSES_ON_CPU,
+    SHOWS_SAVED_TENSORS,
+    parameter_grown_while_an_old_loss_lives,
+    step,
+    threes,
+)
 from tests.cases.borrowed_memory import LOADS_MAPPED, checkpoint
 from tests.cases.freed_storage import HAS_MARKS
 from tests.isolation import isolated, script
@@ -57,6 +63,12 @@ def test_a_storage_freed_in_one_scope_is_known_in_the_next():
     safetensorops.guard(free)(t)
     with pytest.raises(UnsafeOperationError):
         safetensorops.guard(lambda: t + 1)()
+
+
+@pytest.mark.core
+def test_a_stale_gradient_shape_is_refused_in_backward():
+    with safetensorops.guard(), pytest.raises(UnsafeOperationError, match="stale-gradient-shape"):
+        parameter_grown_while_an_old_loss_lives()
 
 
 @pytest.mark.core

@@ -47,7 +47,7 @@ def _check_incoming(gradients: tuple[Tensor | None, ...]) -> None:
     _check(gradients[0], accumulator.variable, accumulator.metadata[_CAUSE])
 
 
-@STALE_GRADIENT_SHAPE.after(autograd.RUN_BACKWARD, when=held(_INPUTS, owners=0), core=True)
+@STALE_GRADIENT_SHAPE.after(autograd.RUN_BACKWARD, when=held(_INPUTS, owners=0))
 def check_returned_gradients(gradients: Any, /, *args: Any, **_: Any) -> None:
     """torch.autograd.grad hands its results over without running the accumulators."""
     for gradient, tensor in zip(gradients or (), args[_INPUTS] if len(args) > _INPUTS else (), strict=False):
