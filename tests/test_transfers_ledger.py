@@ -304,6 +304,7 @@ def test_threads_copy_read_and_synchronise_at_once():
         with torch.Stream(device()) if own_stream else nullcontext():
             for step in range(400):
                 sent = send(host(float(step)))
+                host(0.0).copy_(sent, non_blocking=True)
                 sim.step(step % 3)
                 if step % 50 == 0:
                     assert fetch(sent)[0].item() == step

@@ -32,7 +32,7 @@ class Operand {
 
   bool dangles() const {
     if (cached_) return false;
-    // Not lock(): a new owner of a storage takes the GIL, whose holder may be waiting for the device's mutex.
+    // Not lock(): a new owner of a storage takes the GIL.
     bool moved = storage_.expired() || storage_._unsafe_get_target()->_mutable_data_ptr_no_checks().get() != block_;
     return moved || (registered_ && !host_memory().registered.covers(data_));
   }

@@ -1,6 +1,7 @@
 // Streams are queues of work that run only when the test says so, or when something waits for them.
 #pragma once
 
+#include <Python.h>
 #include <c10/core/Stream.h>
 
 #include <deque>
@@ -31,8 +32,14 @@ T& immortal() {
   return value;
 }
 
-struct Lock : std::lock_guard<std::recursive_mutex> {
-  Lock() : lock_guard(immortal<std::recursive_mutex>()) {}
+// Never waited for with the GIL: its holder needs the GIL whenever it shares a tensor that Python knows.
+struct Lock : std::unique_lock<std::recursive_mutex> {
+  Lock() : unique_lock(immortal<std::recursive_mutex>(), std::try_to_lock) {
+    if (owns_lock()) return;
+    PyThreadState* thread = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    lock();
+    if (thread != nullptr) PyEval_RestoreThread(thread);
+  }
 };
 
 struct Queue {
