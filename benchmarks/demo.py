@@ -12,7 +12,7 @@ from benchmarks import faults, steps
 from benchmarks.markdown import duration, ratio
 from benchmarks.setups import CONTROL, DEFAULT, PLAIN, SETUPS
 from benchmarks.simulation import why_no_device
-from benchmarks.timing import best_times, fastest_call
+from benchmarks.timing import fastest_call, median_ratio, sample_times
 from tests.isolation import isolated
 
 FAULTS = (faults.failed_resize, faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool)
@@ -68,10 +68,11 @@ def train():
     sameness = "every loss is the same, bit for bit" if plain == guarded else "THE LOSSES DIFFER"
     print(f"   Loss {guarded[0]:.4f} -> {guarded[-1]:.4f}; {sameness}; {len(safetensorops.findings())} findings")
     setups = {name: SETUPS[name] for name in (PLAIN, DEFAULT, CONTROL)}
-    times = best_times(setups, {"step": fastest_call(steps.step_of(steps.cnn, lr=1e-6))}, seconds=6)["step"]
+    times = sample_times(setups, {"step": fastest_call(steps.step_of(steps.cnn, lr=1e-6))}, seconds=6)["step"]
+    overhead, noise = (ratio(median_ratio(times[name], times[PLAIN])) for name in (DEFAULT, CONTROL))
     print(
-        f"   A step takes {duration(times[PLAIN])} plain and {duration(times[DEFAULT])} guarded: "
-        f"{ratio(times[DEFAULT] / times[PLAIN])} (plain against itself: {ratio(times[CONTROL] / times[PLAIN])})"
+        f"   A plain step takes {duration(min(times[PLAIN].values()))}, and a guarded one {overhead} that "
+        f"(plain against itself: {noise})"
     )
     return plain == guarded
 

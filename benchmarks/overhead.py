@@ -15,7 +15,7 @@ import safetensorops
 from benchmarks import calls, chart, steps, switching
 from benchmarks.markdown import duration, ratio, table
 from benchmarks.setups import CONTROL, COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS, STRICT
-from benchmarks.timing import best_of, best_times, fastest_call, median_ratio, sample_times
+from benchmarks.timing import best_of, fastest_call, median_ratio, sample_times
 from safetensorops import _containment
 
 CHART = Path(__file__).resolve().parent.parent / "docs" / "overhead.png"
@@ -36,11 +36,11 @@ def machine():
     return f"torch {torch.__version__}, Python {platform.python_version()}, {processor}, one thread"
 
 
-def ratio_table(times, targets):
+def ratio_table(samples, targets):
     others = [name for name in SETUPS if name != PLAIN]
     header = ["Call", PLAIN, *(["target"] if targets else []), *others]
     rows = []
-    for label, by_setup in times.items():
+    for label, by_setup in best_of(samples).items():
         ratios = {name: by_setup[name] / by_setup[PLAIN] for name in others}
         cells = {name: ratio(value) for name, value in ratios.items()}
         if round(ratios[DEFAULT], 2) > targets.get(label, math.inf):
@@ -58,8 +58,8 @@ def median_table(samples):
     return table(["Median of the rounds", "rounds", *columns], rows)
 
 
-def time_calls(some, seconds):
-    return best_times(SETUPS, {call.label: call.timer() for call in some}, seconds=seconds)
+def sample_calls(some, seconds):
+    return sample_times(SETUPS, {call.label: call.timer() for call in some}, seconds=seconds)
 
 
 def sample_steps(seconds):
@@ -81,13 +81,13 @@ def main():
     torch.set_num_threads(1)
 
     print(f"{machine()}\n", flush=True)
-    times = time_calls(calls.BUDGETED, 0.15 * arguments.seconds)
+    samples = sample_calls(calls.BUDGETED, 0.15 * arguments.seconds)
     step_samples = sample_steps(0.65 * arguments.seconds)
-    times |= best_of(step_samples)
-    targets = dict.fromkeys(times, steps.TARGET) | {call.label: call.target for call in calls.BUDGETED}
-    print(ratio_table(times, targets), flush=True)
+    samples |= step_samples
+    targets = dict.fromkeys(samples, steps.TARGET) | {call.label: call.target for call in calls.BUDGETED}
+    print(ratio_table(samples, targets), flush=True)
     print(median_table(step_samples), flush=True)
-    print(ratio_table(time_calls(calls.OTHERS, 0.12 * arguments.seconds), {}), flush=True)
+    print(ratio_table(sample_calls(calls.OTHERS, 0.12 * arguments.seconds), {}), flush=True)
     print(table(["Switching", "time", "target"], switching.rows(0.08 * arguments.seconds)))
     if problems := safetensorops.findings() or _containment.bugs:
         sys.exit(f"these calls were meant to be safe: {problems}")
@@ -95,7 +95,7 @@ def main():
     if importlib.util.find_spec("matplotlib") is None:
         print("The chart needs matplotlib: pip install matplotlib")
     else:
-        chart.draw({label: times[label] for label in CHARTED}, machine(), arguments.chart)
+        chart.draw({label: samples[label] for label in CHARTED}, machine(), arguments.chart)
         print(f"The chart is in {arguments.chart}")
 
 
