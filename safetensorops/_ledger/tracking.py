@@ -129,6 +129,7 @@ def _hold(
         if not getweakrefcount(owner) or owner.requires_grad:
             owner = None
 
+    # Not a search, as in causes.now(): making an object of each frame on the way would cost a tenth more per copy.
     try:
         frame: FrameType | None = _getframe(_CALLER_DEPTH)
     except ValueError:
