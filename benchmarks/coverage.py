@@ -14,7 +14,7 @@ import torch
 from benchmarks.markdown import table
 from benchmarks.setups import DEFAULT, STRICT, detect_anomaly
 from benchmarks.simulation import why_no_device
-from safetensorops._engine import RULES
+from safetensorops._runtime.engine import RULES
 from tests.cases import all_cases
 from tests.isolation import isolated
 from tests.simdev import cases as copies

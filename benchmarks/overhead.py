@@ -16,7 +16,7 @@ from benchmarks import calls, chart, steps, switching
 from benchmarks.markdown import duration, ratio, table
 from benchmarks.setups import CONTROL, COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS, STRICT
 from benchmarks.timing import best_of, fastest_call, median_ratio, sample_times
-from safetensorops import _containment
+from safetensorops._checking import containment
 
 CHART = Path(__file__).resolve().parent.parent / "docs" / "overhead.png"
 CHARTED = (
@@ -89,7 +89,7 @@ def main():
     print(median_table(step_samples), flush=True)
     print(ratio_table(sample_calls(calls.OTHERS, 0.12 * arguments.seconds), {}), flush=True)
     print(table(["Switching", "time", "target"], switching.rows(0.08 * arguments.seconds)))
-    if problems := safetensorops.findings() or _containment.bugs:
+    if problems := safetensorops.findings() or containment.bugs:
         sys.exit(f"these calls were meant to be safe: {problems}")
 
     if importlib.util.find_spec("matplotlib") is None:

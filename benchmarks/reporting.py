@@ -16,7 +16,7 @@ import torch
 from benchmarks.markdown import duration, table
 from benchmarks.setups import installed
 from benchmarks.timing import best_times, fastest_call
-from safetensorops._reports.reader import Report
+from safetensorops._findings.reports.reader import Report
 
 REPEATS = 1_000_000
 RANKS = 1000

@@ -3,10 +3,10 @@
 PYTEST_DONT_REWRITE: the variable can load this package before pytest does, which would make pytest warn.
 """
 
-from safetensorops._activation import drain, install, is_installed, uninstall
 from safetensorops._findings import Finding, UnsafeOperationError, UnsafeOperationWarning
-from safetensorops._reporting import findings
-from safetensorops._scope import guard
+from safetensorops._findings.reporting import findings
+from safetensorops._runtime.activation import drain, install, is_installed, uninstall
+from safetensorops._runtime.scope import guard
 
 __version__ = "0.1.0"
 

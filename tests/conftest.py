@@ -11,13 +11,14 @@ os.environ.pop("SAFETENSOROPS_REPORT", None)
 def clean_slate():
     """Each test starts unguarded and without findings, and fails if a check had a bug."""
     import safetensorops
-    from safetensorops import _containment, _reporting
+    from safetensorops._checking import containment
+    from safetensorops._findings import reporting
 
     yield
     safetensorops.uninstall()
-    _reporting.forget()
-    bugs = dict(_containment.bugs)
-    _containment.bugs.clear()
+    reporting.forget()
+    bugs = dict(containment.bugs)
+    containment.bugs.clear()
     assert not bugs
     assert not safetensorops.is_installed(), "a guard scope was left open"
 

@@ -20,7 +20,7 @@ M_PERTURB = -6
 
 # The server imports torch once and never runs it, so each child is both fresh and quick to start.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "numpy", "pytest", "safetensorops._engine"])
+CONTEXT.set_forkserver_preload(["torch", "numpy", "pytest", "safetensorops._runtime.engine"])
 
 
 class Ending(NamedTuple):
@@ -42,7 +42,7 @@ def _attempt(function, options, around, pipe):
     warnings.simplefilter("ignore")
 
     import safetensorops
-    from safetensorops._containment import bugs
+    from safetensorops._checking.containment import bugs
 
     if options is not None:
         safetensorops.install(**options)

@@ -20,7 +20,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten
 
-from safetensorops import _containment, guard
+from safetensorops import guard
+from safetensorops._checking import containment
 from tests.workloads import fingerprint
 
 TIERS = {"default": guard(), "strict": guard(strict=True)}
@@ -154,9 +155,9 @@ def main():
     for tier in TIERS:
         agree, differ, unstable = (tally[tier, word] for word in ("agree", "differ", "unstable"))
         print(f"{tier} tier: {agree} samples agree, {differ} differ, {unstable} differ even between plain runs")
-    if _containment.bugs:
-        print(f"checks had bugs: {_containment.bugs}")
-    return int(bool(_containment.bugs) or any(tally[tier, "differ"] or not tally[tier, "agree"] for tier in TIERS))
+    if containment.bugs:
+        print(f"checks had bugs: {containment.bugs}")
+    return int(bool(containment.bugs) or any(tally[tier, "differ"] or not tally[tier, "agree"] for tier in TIERS))
 
 
 if __name__ == "__main__":

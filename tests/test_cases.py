@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from safetensorops import _engine, _hooks
+from safetensorops import _hooks
+from safetensorops._runtime import engine
 from tests.cases import all_cases
 from tests.isolation import isolated
 
 
 def with_marks(case):
-    is_core = any(guard.core for rule in case.rules for guard in _engine.RULES[rule].guards)
+    is_core = any(guard.core for rule in case.rules for guard in engine.RULES[rule].guards)
     return pytest.param(case, marks=[pytest.mark.core] if is_core else [])
 
 
@@ -37,11 +38,11 @@ def test_hazard_goes_wrong_unguarded(case):
 def test_hazard_is_stopped(case):
     skip_unless_runnable(case)
     (rule,) = case.rules
-    if reason := _engine.why_inactive(rule):
+    if reason := engine.why_inactive(rule):
         pytest.skip(reason)
-    if not _hooks.backend().is_native and not all(guard.core for guard in _engine.RULES[rule].guards):
+    if not _hooks.backend().is_native and not all(guard.core for guard in engine.RULES[rule].guards):
         pytest.skip("part of the rule needs the native core")
-    ending = isolated(case.function, {"strict": _engine.RULES[rule].strict})
+    ending = isolated(case.function, {"strict": engine.RULES[rule].strict})
     assert not ending.bugs
     if case.kind == "refused":
         assert (ending.outcome, ending.refused_by) == ("raised", rule), ending.detail

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
-from safetensorops._guards import development_builds
+from safetensorops._guards.operators import development_builds
 from tests.isolation import isolated
 
 AFFECTED = "2.1.0.dev20230515+cpu"

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import safetensorops
-from safetensorops import UnsafeOperationError, _engine
+from safetensorops import UnsafeOperationError
 from safetensorops._compat import catalog
 from safetensorops._hooks.handlers import find_target
+from safetensorops._runtime import engine
 from tests.cases import free
 from tests.cases.autograd import (
     FUSES_ON_CPU,
@@ -104,7 +105,7 @@ def test_only_the_raise_policy_pins(policy, is_pinned):
     assert len(source) == (8 if is_pinned else 0)
 
 
-@pytest.mark.skipif(_engine.why_inactive("live-export") is not None, reason="no notice of a storage's death")
+@pytest.mark.skipif(engine.why_inactive("live-export") is not None, reason="no notice of a storage's death")
 def test_a_pin_goes_with_the_memory():
     weight, source = nn.Parameter(torch.zeros(2)), bytearray(8)
     with safetensorops.guard(strict=True):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import safetensorops
-from safetensorops import UnsafeOperationError, _engine
-from safetensorops._toolkit.geometry import Geometry, bytes_needed
+from safetensorops import UnsafeOperationError
+from safetensorops._checking.geometry import Geometry, bytes_needed
+from safetensorops._runtime import engine
 from tests.isolation import isolated
 
 SLOTS = 3
@@ -149,7 +150,7 @@ def run_machine():
 
 @pytest.mark.parametrize("strict", [False, True], ids=["default", "strict"])
 def test_no_sequence_leaves_a_tensor_without_memory(strict):
-    if reason := _engine.why_inactive("live-export"):
+    if reason := engine.why_inactive("live-export"):
         pytest.skip(reason)
     ending = isolated(run_machine, {"strict": strict}, seconds=600)
     assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import safetensorops
-from safetensorops._toolkit.windows import Window
+from safetensorops._guards.operators.windows import Window
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

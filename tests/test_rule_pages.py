@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from safetensorops import _engine, _hooks
+from safetensorops import _hooks
+from safetensorops._runtime import engine
 from tests.cases import all_cases
 from tests.isolation import ROOT, isolated
 
 PAGES = ROOT / "docs" / "rules"
-by_rule = pytest.mark.parametrize("name", _engine.RULES)
+by_rule = pytest.mark.parametrize("name", engine.RULES)
 
 
 def example(name, heading):
@@ -31,11 +32,11 @@ def run_example(source):
 
 def run_in_own_tier(name, heading):
     source, needs_device = example(name, heading)
-    if reason := _engine.why_inactive(name):
+    if reason := engine.why_inactive(name):
         pytest.skip(reason)
     if needs_device or not _hooks.backend().is_native:
         pytest.skip("it runs on the simulated device" if needs_device else "it needs the native core")
-    ending = isolated(partial(run_example, source), {"strict": _engine.RULES[name].strict or heading == "Right"})
+    ending = isolated(partial(run_example, source), {"strict": engine.RULES[name].strict or heading == "Right"})
     has_torch_raised = torch.__version__ < "2.13" and ending.outcome == "raised" and not ending.findings
     if has_torch_raised and (heading == "Wrong" or isolated(partial(run_example, source)).outcome == "raised"):
         pytest.skip("this older torch stops the example with an error of its own")
@@ -43,17 +44,17 @@ def run_in_own_tier(name, heading):
 
 
 def test_every_page_has_a_rule():
-    assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(_engine.RULES)
+    assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(engine.RULES)
 
 
 @by_rule
 def test_page_gives_the_tier(name):
-    assert f"| {'strict' if _engine.RULES[name].strict else 'default'} |" in page(name)
+    assert f"| {'strict' if engine.RULES[name].strict else 'default'} |" in page(name)
 
 
 @by_rule
 def test_rule_has_a_hazard_and_a_lookalike(name):
-    if example(name, "Wrong")[1] or _engine.RULES[name].unneeded():
+    if example(name, "Wrong")[1] or engine.RULES[name].unneeded():
         pytest.skip("it has tests of its own, on the simulated device or with its gate forced on")
     kinds = {case.kind for case in all_cases() if name in case.rules}
     assert "lookalike" in kinds and kinds & {"refused", "repaired"}

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from safetensorops import _engine, _hooks
+from safetensorops import _hooks
+from safetensorops._runtime import engine
 from tests import simdev
 from tests.isolation import isolated
 from tests.simdev import rigs
@@ -41,7 +42,7 @@ def cases(kind):
 
 def check_hazard(case, device):
     (rule,) = case.rules
-    ending = case.run({"strict": _engine.RULES[rule].strict}, device)
+    ending = case.run({"strict": engine.RULES[rule].strict}, device)
     assert (ending.outcome, ending.bugs) == ("ok", ()), f"{case}: {ending.detail}"
     return ending.findings
 
@@ -103,7 +104,7 @@ def test_examples_of_the_page(rule):
     wrong, right = (partial(run_on_simulated_device, example(rule, heading)[0]) for heading in ("Wrong", "Right"))
     run = partial(isolated, around=partial(rigs.using, "sim"))
 
-    ending = run(wrong, {"strict": _engine.RULES[rule].strict})
+    ending = run(wrong, {"strict": engine.RULES[rule].strict})
     assert ending.outcome == ("ok" if rule in RULES else "raised"), ending.detail
     if rule == "freed-in-flight":
         assert run(wrong).outcome == "wrong"

@@ -14,9 +14,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import safetensorops
-from safetensorops import _engine, _hooks, _reporting
+from safetensorops import _hooks
 from safetensorops._compat import streams
-from safetensorops._ledger import LEDGER, book, cap, tracking
+from safetensorops._findings import reporting
+from safetensorops._guards.devices.ledger import LEDGER, book, cap, tracking
+from safetensorops._runtime import engine
 from tests import simdev
 from tests.isolation import ROOT, script
 from tests.simdev import device as sim
@@ -123,7 +125,7 @@ def test_leaving_a_scope_keeps_memory_safe_until_it_can_go():
     assert (alive(), sim.state.waits) == (10, 0) and not safetensorops.is_installed()
     source.untyped_storage().resize_(0)
     torch.accelerator.synchronize()
-    assert alive() == 0 and not _engine._lingering
+    assert alive() == 0 and not engine._lingering
     settle(sent)
 
 
@@ -132,9 +134,9 @@ def test_drain_after_uninstall_takes_the_last_hooks_away():
     safetensorops.install()
     alive = sent_temporaries(10)
     safetensorops.uninstall()
-    assert alive() == 10 and _engine._lingering
+    assert alive() == 10 and engine._lingering
     safetensorops.drain()
-    assert alive() == 0 and not _engine._lingering
+    assert alive() == 0 and not engine._lingering
     settle()
 
 
@@ -149,7 +151,7 @@ def test_finding_names_the_lines_of_both_the_copy_and_the_read():
         result.sum()
         finding = safetensorops.findings()[-1]
         assert (finding.cause, finding.line) == (f"{__file__}:{line + 2}", line + 3)
-        _reporting.forget()
+        reporting.forget()
     assert "1024 bytes" in finding.message and finding.operation == "torch.Tensor.sum"
 
 

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._ledger import LEDGER
+from safetensorops._guards.devices.ledger import LEDGER
 from tests.simdev import device as sim
 from tests.simdev.child import on_simulated_device
 

@@ -10,7 +10,7 @@ import sys
 from safetensorops import __version__
 from safetensorops._cli import doctor, report, rules, run
 from safetensorops._cli.errors import UsageError
-from safetensorops._reports.table import printable
+from safetensorops._findings.reports.table import printable
 
 _COMMANDS = {"run": run, "doctor": doctor, "rules": rules, "report": report}
 

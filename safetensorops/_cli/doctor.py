@@ -11,10 +11,11 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import NamedTuple
 
-from safetensorops import __version__, _reports, _settings, _startup
+from safetensorops import __version__, _startup
 from safetensorops._cli import processes
-from safetensorops._reports.table import aligned, counted
-from safetensorops._settings import VARIABLE, Options
+from safetensorops._findings import reports, settings
+from safetensorops._findings.reports.table import aligned, counted
+from safetensorops._findings.settings import VARIABLE, Options
 
 _DEVICE_MODULES = ("cuda", "xpu", "mtia", "backends.mps")
 
@@ -31,17 +32,17 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     # The trials must neither obey these nor end up in the job's report.
-    settings, folder = os.environ.pop(VARIABLE, ""), os.environ.pop(_reports.VARIABLE, "").strip()
+    variable, folder = os.environ.pop(VARIABLE, ""), os.environ.pop(reports.VARIABLE, "").strip()
     try:
         import torch  # noqa: F401
 
-        from safetensorops import _engine  # noqa: F401
+        from safetensorops._runtime import engine  # noqa: F401
     except Exception as error:
         print(f"The guards do not work: {error!r}")
         return 1
-    variable_row, policies = _read_variable(settings)
+    variable_row, policies = _read_variable(variable)
     sections = {
-        "System": [*_system(), _backend(), _startup_hook(settings), variable_row, _report_folder(folder)],
+        "System": [*_system(), _backend(), _startup_hook(variable), variable_row, _report_folder(folder)],
         "Rules": list(_rules(policies)),
         "Faults": list(_faults()),
     }
@@ -86,25 +87,25 @@ def _backend() -> Row:
     return Row("hook backend", f"wrapt: the native core is not in use, as {backend.shortfall}")
 
 
-def _startup_hook(settings: str) -> Row:
+def _startup_hook(variable: str) -> Row:
     if processes.has_startup_hook():
         return Row("start-up hook", "installed")
-    return Row("start-up hook", f"{VARIABLE} alone starts nothing: {processes.NO_HOOK}", bool(settings.strip()))
+    return Row("start-up hook", f"{VARIABLE} alone starts nothing: {processes.NO_HOOK}", bool(variable.strip()))
 
 
 def _read_variable(text: str) -> tuple[Row, Mapping[str, str]]:
-    from safetensorops._engine import TIERS
+    from safetensorops._runtime.engine import TIERS
 
     try:
         options, row = _startup.read(text), Row(VARIABLE, text.strip() or "not set")
     except ValueError as error:
         options, row = Options(), Row(VARIABLE, str(error), is_failure=True)
-    return row, _settings.resolve(Options(), Options(), options, TIERS)
+    return row, settings.resolve(Options(), Options(), options, TIERS)
 
 
 def _report_folder(folder: str) -> Row:
     if not folder:
-        return Row(_reports.VARIABLE, "not set")
+        return Row(reports.VARIABLE, "not set")
     nearest = os.path.abspath(os.path.expanduser(folder))
     while not os.path.lexists(nearest) and nearest != os.path.dirname(nearest):  # a job creates the rest
         nearest = os.path.dirname(nearest)
@@ -112,16 +113,17 @@ def _report_folder(folder: str) -> Row:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(b"\n")
     except OSError as error:
-        return Row(_reports.VARIABLE, f"cannot write to {folder} ({error.strerror})", is_failure=True)
-    return Row(_reports.VARIABLE, f"{folder} (writable)")
+        return Row(reports.VARIABLE, f"cannot write to {folder} ({error.strerror})", is_failure=True)
+    return Row(reports.VARIABLE, f"{folder} (writable)")
 
 
 def _rules(policies: Mapping[str, str]) -> Iterator[Row]:
-    from safetensorops import _engine, _hooks
+    from safetensorops import _hooks
     from safetensorops._cli import selftest
+    from safetensorops._runtime import engine
 
-    for name, rule in _engine.RULES.items():
-        reason = _engine.why_inactive(name)
+    for name, rule in engine.RULES.items():
+        reason = engine.why_inactive(name)
         if reason is not None:
             needs_core = not _hooks.backend().is_native and not any(guard.core for guard in rule.guards)
             yield Row(name, f"inactive: {'it needs the native core' if needs_core else reason}")

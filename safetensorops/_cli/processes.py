@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FrameType
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._settings import VARIABLE
+from safetensorops._findings.settings import VARIABLE
 
 NO_HOOK = "safetensorops.pth is not in this Python's site-packages; install the package there with pip"
 

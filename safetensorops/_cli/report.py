@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._reports import VARIABLE, table
-from safetensorops._reports.reader import Report
+from safetensorops._findings.reports import VARIABLE, table
+from safetensorops._findings.reports.reader import Report
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

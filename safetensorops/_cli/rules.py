@@ -8,10 +8,10 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._reports.table import aligned
+from safetensorops._findings.reports.table import aligned
 
 if TYPE_CHECKING:
-    from safetensorops._rule import Rule
+    from safetensorops._checking.rule import Rule
 
 _WIDTH = 100
 _TARGETS_SHOWN = 12
@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     import torch  # noqa: F401  # first, because the variable may load the engine from inside this import
 
-    from safetensorops._engine import RULES
+    from safetensorops._runtime.engine import RULES
 
     if arguments.name is None:
         rows = [(rule.name, tier(rule), rule.summary) for rule in RULES.values()]

@@ -9,13 +9,14 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from safetensorops import _reports, _settings, _startup
+from safetensorops import _startup
 from safetensorops._cli import processes
 from safetensorops._cli.errors import UsageError
-from safetensorops._reports import table
-from safetensorops._reports.collection import Collection
-from safetensorops._reports.reader import Report
-from safetensorops._settings import VARIABLE, Options
+from safetensorops._findings import reports, settings
+from safetensorops._findings.reports import table
+from safetensorops._findings.reports.collection import Collection
+from safetensorops._findings.reports.reader import Report
+from safetensorops._findings.settings import VARIABLE, Options
 
 # Stands in for the start-up hook, and then runs the program much as Python would.
 _WITHOUT_HOOK = """\
@@ -46,9 +47,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    settings, command = _settings_for(arguments.settings), _command_for(arguments.program, arguments.is_module)
+    variable, command = _settings_for(arguments.settings), _command_for(arguments.program, arguments.is_module)
     with closing(Collection(arguments.report)) as collection:
-        switches = {VARIABLE: settings, _reports.VARIABLE: str(collection.folder), "PYTHONFAULTHANDLER": "1"}
+        switches = {VARIABLE: variable, reports.VARIABLE: str(collection.folder), "PYTHONFAULTHANDLER": "1"}
         status = processes.supervise(command, {**os.environ, **switches})
         if status < 0:
             _say(f"the program was killed by {processes.signal_name(-status)}")
@@ -64,7 +65,7 @@ def _settings_for(given: str) -> str:
             layer = _startup.read(text)
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from None
-        options = _settings.overlay(options, layer)
+        options = settings.overlay(options, layer)
     return _startup.spell(options)
 
 

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 
 import safetensorops
-from safetensorops import UnsafeOperationError, _containment, _engine, _hooks
+from safetensorops import UnsafeOperationError, _hooks
+from safetensorops._checking import containment
+from safetensorops._findings.reporting import logger
 from safetensorops._hooks import wrapped
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target
 from safetensorops._hooks.triggers import ALWAYS
-from safetensorops._reporting import logger
+from safetensorops._runtime import engine
 
 _MOST_ARGUMENTS = 3
 
@@ -34,7 +36,7 @@ class _Intercepted(BaseException):
 def try_hooks(rule: str) -> HookTrial:
     """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
     probe = Handler(ALWAYS, lambda args, kwargs: _Intercepted(), Stage.BEFORE, Outcome.ANY)
-    hooks = [Hook(target, [probe, *handlers]) for target, handlers in _engine.hooks_for(frozenset([rule]))]
+    hooks = [Hook(target, [probe, *handlers]) for target, handlers in engine.hooks_for(frozenset([rule]))]
     calls = [(hook.target.path, _ways_to_call(hook.target)) for hook in hooks]
     _hooks.activate(_hooks.prepare(hooks))
     try:
@@ -93,7 +95,7 @@ def try_faults() -> Iterator[tuple[str, bool]]:
         safetensorops.uninstall()
         logger.disabled = False
     yield from outcomes
-    for rule, bug in _containment.bugs.items():
+    for rule, bug in containment.bugs.items():
         yield f"the checks of {rule} run without error ({bug})", False
 
 

@@ -1,1 +1,1 @@
-"""One hazard family a module. Guards declare and judge; they do not patch, or import each other."""
+"""Guards, grouped by what they protect. They declare and judge; they do not patch, or choose a policy."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from safetensorops import _activation, _settings
-from safetensorops._reporting import logger
-from safetensorops._settings import VARIABLE, Options
+from safetensorops._findings import settings
+from safetensorops._findings.reporting import logger
+from safetensorops._findings.settings import VARIABLE, Options
+from safetensorops._runtime import activation
 
 
 def start() -> None:
@@ -17,15 +18,15 @@ def start() -> None:
         options = _read_or_exit(text)
         is_killed = options.policy == "off" and not options.rules
         if options != Options() and not is_killed:
-            _activation.reinstall()
+            activation.reinstall()
     except Exception:
         logger.exception("safetensorops could not start, and the program runs unguarded; please report this")
 
 
 def read(text: str) -> Options:
     """Parse and check settings. This imports torch if they name a rule."""
-    options = _settings.parse(text)
-    _activation.checked_options(None, None, {name: "off" for name, _ in options.rules})
+    options = settings.parse(text)
+    activation.checked_options(None, None, {name: "off" for name, _ in options.rules})
     return options
 
 

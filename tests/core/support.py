@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from safetensorops import _activation, _engine, _hooks
+from safetensorops import _hooks
+from safetensorops._checking.rule import Rule
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, find_target
 from safetensorops._hooks.triggers import ALWAYS
-from safetensorops._rule import Rule
+from safetensorops._runtime import activation, engine
 
 needs_native = pytest.mark.skipif(not _hooks.backend().is_native, reason="it tests the native core")
 
@@ -78,17 +79,17 @@ def only_rules(*rules):
     """Put these rules in place of the package's own."""
     named = {rule.name: rule for rule in rules}
     tiers = {rule.name: rule.strict for rule in rules}
-    with mock.patch.dict(_engine.RULES, named, clear=True), mock.patch.dict(_engine.TIERS, tiers, clear=True):
+    with mock.patch.dict(engine.RULES, named, clear=True), mock.patch.dict(engine.TIERS, tiers, clear=True):
         _forget_rules()
         try:
             yield
         finally:
-            _activation.uninstall()
+            activation.uninstall()
             _forget_rules()
 
 
 def _forget_rules():
-    for cached in (_engine._plan, _engine.why_inactive, _activation._resolve):
+    for cached in (engine._plan, engine.why_inactive, activation._resolve):
         cached.cache_clear()
 
 

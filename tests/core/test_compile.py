@@ -203,7 +203,7 @@ def test_function_may_be_decorated_before_torch_is_imported(variable):
 
         import torch
 
-        count_scopes = torch.compiler.disable(lambda: len(safetensorops._context.open_scopes))
+        count_scopes = torch.compiler.disable(lambda: len(safetensorops._findings.context.open_scopes))
         assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == 1
     """
     ended = script(source, env={"SAFETENSOROPS": variable})

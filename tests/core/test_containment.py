@@ -7,8 +7,9 @@ import time
 import pytest
 import torch
 
-from safetensorops import UnsafeOperationError, _containment, _hooks, guard, install
-from safetensorops._rule import Followup
+from safetensorops import UnsafeOperationError, _hooks, guard, install
+from safetensorops._checking import containment
+from safetensorops._checking.rule import Followup
 from tests.core.support import new_rule, only_rules
 from tests.isolation import script
 
@@ -53,7 +54,7 @@ def test_bug_is_logged_once_and_the_call_goes_ahead(declare, bug, caplog):
     with only_rules(rule), guard():
         assert [torch.empty(0).resize_(n).numel() for n in (1, 2)] == [1, 2]
     assert len(caplog.records) == 1 and "rule buggy failed" in caplog.text
-    assert _containment.bugs.pop("buggy")
+    assert containment.bugs.pop("buggy")
 
 
 def test_bug_in_one_rule_does_not_stop_another():
@@ -62,7 +63,7 @@ def test_bug_in_one_rule_does_not_stop_another():
     as_before(sound, lambda: sound.report("no"))
     with only_rules(buggy, sound), guard(), pytest.raises(UnsafeOperationError, match="sound"):
         torch.empty(0).resize_(1)
-    assert _containment.bugs.pop("buggy")
+    assert containment.bugs.pop("buggy")
 
 
 def test_bug_after_a_failure_leaves_torchs_own_error():
@@ -70,7 +71,7 @@ def test_bug_after_a_failure_leaves_torchs_own_error():
     rule.failed(TARGET, core=True)(lambda *_: divide_by_zero())
     with only_rules(rule), guard(), pytest.raises(TypeError, match="resize_"):
         torch.empty(0).resize_("one")
-    assert _containment.bugs.pop("buggy")
+    assert containment.bugs.pop("buggy")
 
 
 @by_stage

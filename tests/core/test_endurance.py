@@ -13,9 +13,11 @@ import pytest
 import torch
 from torch import nn
 
-from safetensorops import _activation, _hooks, _reporting, findings, guard, install, is_installed, uninstall
+from safetensorops import _hooks, findings, guard, install, is_installed, uninstall
+from safetensorops._findings import reporting
 from safetensorops._hooks.handlers import Outcome, Stage
 from safetensorops._hooks.triggers import given
+from safetensorops._runtime import activation
 from tests.core.support import by_site, handler, hooked, is_refused, needs_native
 from tests.isolation import isolated
 
@@ -235,7 +237,7 @@ def fork_while_locks_are_held():
 
     @guard
     def hold():
-        with _activation._lock, _reporting._lock:
+        with activation._lock, reporting._lock:
             inside.set()
             forked.wait()
 

@@ -3,7 +3,7 @@
 import pytest
 
 import safetensorops
-from safetensorops._settings import Options, parse, resolve
+from safetensorops._findings.settings import Options, parse, resolve
 from tests.core.support import is_refused
 
 pytestmark = pytest.mark.core

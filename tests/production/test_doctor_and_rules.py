@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from safetensorops import _cli, _engine, _hooks
+from safetensorops import _cli, _hooks
+from safetensorops._runtime import engine
 from tests.production.programs import command
 
 
@@ -30,9 +31,9 @@ def test_doctor_tries_every_rule(tmp_path):
     assert ended.returncode == 0 and ended.stdout.endswith("The guards work.\n"), ended.stdout + ended.stderr
     assert state_of("torch", ended.stdout) == torch.__version__
     assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
-    for name in _engine.RULES:
+    for name in engine.RULES:
         expected = r"ready \(off in SAFETENSOROPS\)" if name == "invalid-size" else r"active \(warn\)"
-        expected = "inactive: ." if _engine.why_inactive(name) else rf"{expected}( in part)?: [1-9][\d,]* hooks? fired"
+        expected = "inactive: ." if engine.why_inactive(name) else rf"{expected}( in part)?: [1-9][\d,]* hooks? fired"
         assert re.match(expected, state_of(name, ended.stdout)), name
     assert not list(tmp_path.iterdir())
 
@@ -63,11 +64,11 @@ def test_doctor_notices_bad_variables(run, monkeypatch):
 def test_rules_lists_them_all():
     ended = command("rules", env={"SAFETENSOROPS": "1"})
     listed = [line.split()[:2] for line in ended.stdout.splitlines()[1:]]
-    assert listed == [[name, "strict" if strict else "default"] for name, strict in _engine.TIERS.items()]
+    assert listed == [[name, "strict" if strict else "default"] for name, strict in engine.TIERS.items()]
 
 
 def test_rules_explains_one(run):
-    rule = _engine.RULES["shared-growth"]
+    rule = engine.RULES["shared-growth"]
     status, output = run("rules", "Shared-Growth")
     text = " ".join(output.split())
     assert status == 0 and all(part in text for part in (rule.summary, rule.explanation, rule.remedy, "Tensor.resize_"))

@@ -130,7 +130,7 @@ def test_it_is_inert_unless_asked(tmp_path):
         @pytest.mark.safetensorops("raise")
         def test_inert():
             assert "safetensorops._pytest_plugin" in sys.modules
-            assert not {"torch", "numpy", "wrapt", "safetensorops._pytest_run"} & set(sys.modules)
+            assert not {"torch", "numpy", "wrapt", "safetensorops._pytest_plugin.run"} & set(sys.modules)
             assert "SAFETENSOROPS" not in os.environ
     """
     ended = run_pytest(write(tmp_path / "test_inert.py", source).parent)

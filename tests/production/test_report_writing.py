@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import safetensorops
-from safetensorops._reports.reader import Report
+from safetensorops._findings.reports.reader import Report
 from tests.isolation import isolated
 from tests.production.programs import VERSION_1, records
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from safetensorops import _settings, _startup
+from safetensorops import _startup
+from safetensorops._findings import settings
 from tests.isolation import python, script
 from tests.production.programs import line_of, write
 
@@ -73,7 +74,9 @@ def test_install_that_itself_imports_torch_keeps_its_options():
 
 
 def test_off_does_not_even_load_the_engine():
-    ended = script("import sys, torch; print('safetensorops._engine' in sys.modules)", env={"SAFETENSOROPS": "0"})
+    ended = script(
+        "import sys, torch; print('safetensorops._runtime.engine' in sys.modules)", env={"SAFETENSOROPS": "0"}
+    )
     assert (ended.stdout, ended.stderr) == ("False\n", "")
 
 
@@ -96,11 +99,11 @@ def test_unknown_word_stops_the_program(value, valid):
 
 def test_failure_to_start_lets_the_program_run(monkeypatch, caplog):
     monkeypatch.setenv("SAFETENSOROPS", "1")
-    monkeypatch.setattr("safetensorops._activation.reinstall", lambda: 1 / 0)
+    monkeypatch.setattr("safetensorops._runtime.activation.reinstall", lambda: 1 / 0)
     _startup.start()
     assert "runs unguarded" in caplog.text and "ZeroDivisionError" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["on", "off", "warn,strict", "log,strict=off,pool-arguments=off,invalid-size=on"])
 def test_settings_are_spelt_as_they_were_read(text):
-    assert _startup.spell(_settings.parse(text)) == text
+    assert _startup.spell(settings.parse(text)) == text

@@ -7,7 +7,7 @@ import signal
 import traceback
 from pathlib import Path
 
-from safetensorops import _containment
+from safetensorops._checking import containment
 from tests.sweep.calls import attempt
 from tests.sweep.fence import Fences
 
@@ -72,9 +72,9 @@ def _serve(changes, cpu_seconds, pipe):
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         signal.alarm(BLOCKED_SECONDS)
         ending = attempt(call, fences)
-        if _containment.bugs:
-            ending["bugs"] = dict(_containment.bugs)
-            _containment.bugs.clear()
+        if containment.bugs:
+            ending["bugs"] = dict(containment.bugs)
+            containment.bugs.clear()
         os.write(pipe, json.dumps(ending).encode() + b"\n")
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import safetensorops
-from safetensorops import _containment
+from safetensorops._checking import containment
 from tests.workloads import classifying, convnet, encoder, fingerprint, images, tokens, train
 
 RANKS = 2
@@ -21,7 +21,7 @@ def _on_ranks(program, folder):
         dist.barrier()
         dist.destroy_process_group()
         assert not safetensorops.findings(), safetensorops.findings()
-        assert not _containment.bugs, _containment.bugs
+        assert not containment.bugs, containment.bugs
 
     torch.multiprocessing.start_processes(run, nprocs=RANKS, start_method="fork")  # ranks inherit the guards
     return [(folder / str(rank)).read_text() for rank in range(RANKS)]

@@ -1,0 +1,1 @@
+"""What guards are written with: rules, the call object, containment and watchlists."""

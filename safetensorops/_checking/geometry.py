@@ -1,0 +1,86 @@
+"""How a tensor lies in its storage, in Python integers, which cannot wrap round."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from safetensorops._checking.integers import as_integer, as_integers
+from safetensorops._compat import storage_flags, storages
+from safetensorops._compat.tensors import unobserved, unversioned
+
+_SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
+
+
+class Geometry(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @classmethod
+    def contiguous(cls, sizes: Sequence[int], offset: int) -> Geometry:
+        strides, stride = [], 1
+        for size in reversed(sizes):
+            strides.append(stride)
+            stride *= max(size, 1)
+        return cls(tuple(sizes), tuple(reversed(strides)), offset)
+
+    @property
+    def end(self) -> int:
+        """One past the last element of the storage that is used; 0 for an empty tensor."""
+        if 0 in self.sizes:
+            return 0
+        return self.offset + 1 + sum(map(operator.mul, self.sizes, self.strides)) - sum(self.strides)
+
+    @property
+    def gapless_end(self) -> int:
+        """One past the last element that is reached from the first without crossing an unused one."""
+        if 0 in self.sizes:
+            return self.offset
+        run = 1
+        for stride, size in sorted(zip(self.strides, self.sizes, strict=True)):
+            if stride <= run:
+                run += (size - 1) * stride
+        return self.offset + run
+
+    def impose(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        """Give `tensor` this geometry on `storage`, and leave its version and its graph alone."""
+        nbytes = storage.nbytes()
+        storage_flags.unmark(storages.address(storage))
+        with unobserved(), unversioned():
+            tensor.set_(storage, self.offset, self.sizes, self.strides)
+            if storage.nbytes() != nbytes:  # it had been freed on purpose, and set_ has regrown it
+                storage.resize_(nbytes)
+
+
+def bytes_needed(tensor: Tensor) -> int:
+    """The size that the storage must have for this tensor."""
+    return 0 if tensor.dtype in _SUB_BYTE_DTYPES else Geometry.of(tensor).end * tensor.element_size()
+
+
+def asked_sizes(*sizes: Any, size: Any = None, **_: Any) -> tuple[int, ...] | None:
+    """The sizes among the arguments of resize_; None if they are not plain."""
+    if size is None:
+        size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+    return as_integers(size)
+
+
+def geometry_after_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Geometry | None:
+    asked = asked_sizes(*args, **kwargs)
+    return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
+
+
+def geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
+    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integer(storage_offset)
+    if sizes is None or strides is None or offset is None:
+        return None
+    start = offset + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
+    return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)

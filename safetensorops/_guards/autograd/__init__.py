@@ -1,0 +1,1 @@
+"""Values and shapes that change behind autograd's back."""

@@ -1,0 +1,87 @@
+"""Values that a graph has saved are replaced before backward, and autograd is not told."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from safetensorops._checking import causes
+from safetensorops._checking.geometry import bytes_needed
+from safetensorops._checking.rule import Followup, Rule
+from safetensorops._compat import autograd
+from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._hooks.triggers import held
+
+REPLACED_VALUES = Rule(
+    "replaced-values",
+    summary="Backward uses a tensor whose values were replaced by `.data =` after forward had saved it.",
+    explanation="An in-place op bumps a version, so that backward can tell. `.data =` does not, and torch's own "
+    "vector_to_parameters and Module.to use it. This rule takes a checksum at the assignment, and compares it "
+    "when backward needs the tensor: swapping values out and back in stays allowed.",
+    remedy="run backward first, or put the old values back before it",
+    strict=True,
+    unsupported=autograd.without_saved_tensors,
+)
+
+
+class _Replacement(NamedTuple):
+    time: int
+    checksum: object
+    place: str | None
+
+
+_TENSORS_REMEMBERED, _REPLACEMENTS_REMEMBERED = 50_000, 8
+# An entry may outlive its tensor. That is harmless: a later tensor at its address is only saved by later nodes.
+_replacements: dict[int, deque[_Replacement]] = {}
+
+
+@REPLACED_VALUES.before("torch.Tensor.data", when=held(0))
+def remember_values(tensor: Tensor, value: Any, /) -> None:
+    history = _replacements.pop(autograd.identity(tensor), None) or deque(maxlen=_REPLACEMENTS_REMEMBERED)
+    _replacements[autograd.identity(tensor)] = history
+    if not history or history[-1].time != autograd.clock():  # otherwise no node has seen the present values
+        history.append(_Replacement(autograd.clock(), _checksum(tensor), causes.here()))
+    if len(_replacements) > _TENSORS_REMEMBERED:
+        _replacements.pop(next(iter(_replacements)), None)
+
+
+@REPLACED_VALUES.before(autograd.RUN_BACKWARD)
+def watch_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> Followup | None:
+    if not _replacements:
+        return None
+    # Hooks may still swap values, in either direction, before a node runs.
+    nodes = filter(autograd.saved_by, autograd.nodes_behind(tensors))
+    remove_hooks = autograd.before_nodes(nodes, REPLACED_VALUES.deferred(_check_saved_values))
+    return Followup(after=remove_hooks, failed=remove_hooks)
+
+
+def _check_saved_values(node: autograd.Node) -> None:
+    for tensor in autograd.saved_by(node):
+        history = list(_replacements.get(autograd.identity(tensor), ()))
+        first = next((entry for entry in history if entry.time > autograd.birth(node)), None)
+        is_complete = len(history) < _REPLACEMENTS_REMEMBERED or first is not history[0]
+        if (
+            first is not None
+            and is_complete
+            and first.checksum is not None
+            and _checksum(tensor) not in (None, first.checksum)
+        ):
+            REPLACED_VALUES.report(
+                f"{node.name()} needs a tensor of size {tuple(tensor.shape)} whose values are not those it saved",
+                cause=first.place,
+            )
+
+
+def _checksum(tensor: Tensor) -> object:
+    """None where the values cannot be read."""
+    storage = storage_of(tensor)
+    if storage is None or tensor.is_quantized or bytes_needed(tensor) > storage.nbytes():
+        return None
+    with unobserved():
+        values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        length = values.numel() * values.element_size()
+        return values.shape, length and zlib.crc32((ctypes.c_char * length).from_address(values.data_ptr()))

@@ -1,0 +1,1 @@
+"""Copies in flight, and the order of work on devices."""

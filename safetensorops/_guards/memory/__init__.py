@@ -1,0 +1,1 @@
+"""Memory that is resized, freed, borrowed, exported or mapped."""

@@ -1,0 +1,1 @@
+"""Stateless preconditions, a file for each family of kernels."""

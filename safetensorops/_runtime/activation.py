@@ -1,0 +1,184 @@
+"""Switching the guards on and off: by `install()`, and by open scopes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from types import ModuleType
+
+from safetensorops._compat import dynamo
+from safetensorops._findings import context, reporting, settings
+from safetensorops._findings.context import Scope
+from safetensorops._findings.settings import VARIABLE, Options, Policy
+
+_INHERITED = Options()
+
+_lock = threading.RLock()
+_installed: Options | None = None
+_installed_policies: Mapping[str, str] = {}
+_wanted: frozenset[str] = frozenset()
+_is_switching = _is_stale = False
+
+
+def _renew_lock() -> None:
+    global _lock, _is_switching
+    _lock, _is_switching = threading.RLock(), False  # the lock's holder may not have survived the fork
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dynamo.skipped
+def install(policy: Policy = "raise", *, strict: bool = False, rules: Mapping[str, Policy] | None = None) -> None:
+    """Switch the guards on for the whole process. A second call replaces the options of the first.
+
+    Args:
+        policy: `raise` refuses an unsafe call; `warn` and `log` report it and let it go on.
+        strict: add the rules that may be slow or refuse a program that works only by luck.
+        rules: policies for single rules, such as `{"pool-arguments": "off"}`.
+
+    Whatever the SAFETENSOROPS variable says wins over these options.
+    """
+    _set_installed(checked_options(policy, strict, rules))
+
+
+@dynamo.skipped
+def uninstall() -> None:
+    """Undo `install()`. Open `guard` scopes stay guarded."""
+    if _installed is not None:
+        _set_installed(None)
+
+
+def reinstall() -> None:
+    """Switch on as the variable now says, keeping whatever options the code gave to `install()`."""
+    _set_installed(_installed or _INHERITED)
+
+
+def is_installed() -> bool:
+    """Whether any rule is on, through `install()`, the variable or an open `guard` scope."""
+    return bool(_wanted)
+
+
+def drain() -> None:
+    """Wait for the asynchronous copies in flight, and let go of their memory."""
+    if "safetensorops._runtime.engine" in sys.modules:
+        from safetensorops._guards.devices.ledger import LEDGER
+
+        LEDGER.drain()
+        _refresh()
+
+
+@dynamo.skipped_with_callees
+def checked_options(policy: object, strict: object, rules: object) -> Options:
+    options = settings.from_arguments(policy, strict, rules)
+    if options.rules:
+        settings.check_rule_names(options, _engine().TIERS)
+    return options
+
+
+def open_scope(scope: Scope) -> None:
+    _engine()
+    with _lock:
+        scope.policies = _policies(_installed, scope.options)
+        try:
+            scope.is_open = True
+            context.open_scopes.append(scope)
+            if _needs_more_than_installed(scope):
+                _refresh()
+        except BaseException:
+            close_scope(scope)
+            raise
+
+
+def close_scope(scope: Scope) -> None:
+    with _lock:
+        scope.is_open = False
+        if scope in context.open_scopes:
+            context.open_scopes.remove(scope)
+        if _needs_more_than_installed(scope):
+            _refresh()
+
+
+def _needs_more_than_installed(scope: Scope) -> bool:
+    return scope.policies is not _installed_policies and not scope.policies.keys() <= _installed_policies.keys()
+
+
+@cache
+def _engine() -> ModuleType:
+    """Import the engine, and with it torch. Never under the lock, which would cross the import lock."""
+    import torch  # noqa: F401  # first, because the variable may call install() from inside this import
+
+    from safetensorops._runtime import engine
+
+    engine.on_idle = _refresh
+    return engine
+
+
+@dynamo.skipped_with_callees
+def _set_installed(options: Options | None) -> None:
+    _engine()
+    with _lock:
+        policies = {} if options is None else _policies(options, _INHERITED)
+        scoped = {scope: _policies(options, scope.options) for scope in context.open_scopes.copy()}
+        previous = _installed, _installed_policies, {scope: scope.policies for scope in scoped}
+        try:
+            _adopt(options, policies, scoped)
+        except BaseException:
+            _adopt(*previous)
+            raise
+
+
+def _adopt(options: Options | None, policies: Mapping[str, str], scoped: Mapping[Scope, Mapping[str, str]]) -> None:
+    global _installed, _installed_policies
+    _installed, _installed_policies = options, policies
+    for scope, scope_policies in scoped.items():
+        scope.policies = scope_policies
+    _refresh()
+
+
+def _refresh() -> None:
+    """Bring the hooks into line with `install()` and the open scopes."""
+    global _is_switching, _is_stale
+    with _lock:
+        _is_stale = True
+        if _is_switching:  # a signal handler or a finalizer has cut in: the interrupted call will go round again
+            return
+        try:
+            _is_switching = True
+            while _is_stale:
+                _is_stale = False
+                _switch(context.open_scopes.copy())
+        finally:
+            _is_switching = False
+
+
+def _switch(scopes: list[Scope]) -> None:
+    global _wanted
+    wanted = frozenset(_installed_policies).union(*[scope.policies for scope in scopes])
+    _engine().switch(wanted)
+    _wanted = wanted
+    if wanted:
+        reporting.begin()
+    # Without install(), threads that have no scope follow the oldest outermost one.
+    outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
+    context.process_policies = _installed_policies or next(outermost, {})
+
+
+def _policies(installed: Options | None, scoped: Options) -> Mapping[str, str]:
+    return _resolve(installed or _INHERITED, scoped, os.environ.get(VARIABLE, ""))
+
+
+@lru_cache(maxsize=256)
+def _resolve(installed: Options, scoped: Options, text: str) -> Mapping[str, str]:
+    tiers = _engine().TIERS
+    settings.check_rule_names(scoped, tiers)  # those of a scope that was made while being traced
+    try:
+        variable = settings.parse(text)
+        settings.check_rule_names(variable, tiers)
+    except ValueError as error:
+        raise ValueError(f"{VARIABLE}: {error}") from None
+    return settings.resolve(installed, scoped, variable, tiers)
