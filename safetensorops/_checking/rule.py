@@ -94,11 +94,15 @@ class Rule:
         error: type[UnsafeOperationError] = UnsafeOperationError,
     ) -> None:
         """Object to the present call. Raises under the `raise` policy, and otherwise returns."""
-        reporting.report(self.name, _operation(), message, remedy or self.remedy, cause=cause, error=error)
+        reporting.report(
+            self.name, _operation(), message, remedy or self.remedy, cause=cause, error=error, afterwards=_now
+        )
 
     def repaired(self, message: str, *, cause: str | None = None, remedy: str | None = None) -> None:
         """Record that a real fault was put right."""
-        reporting.report(self.name, _operation(), message, remedy or self.remedy, cause=cause, error=None)
+        reporting.report(
+            self.name, _operation(), message, remedy or self.remedy, cause=cause, error=None, afterwards=_now
+        )
 
     def refuses(self) -> bool:
         """Whether a check may arrange for torch itself to raise later."""
@@ -118,6 +122,10 @@ class Rule:
 
         dynamo.skip(run_later, and_callees=True)
         return run_later
+
+
+def _now(action: Callable[[], object]) -> object:
+    return action()
 
 
 def _operation() -> str:

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from safetensorops._findings import Finding, FindingLog, UnsafeOperationError, UnsafeOperationWarning, context, reports
@@ -60,8 +61,12 @@ def report(
     *,
     cause: str | None,
     error: type[UnsafeOperationError] | None,
+    afterwards: Callable[[Callable[[], object]], object],
 ) -> None:
-    """Record a finding, then raise `error`, warn or log. Without an error type it is a repair."""
+    """Record a finding, then raise `error`, warn or log. Without an error type it is a repair.
+
+    Whatever runs other people's code is handed to `afterwards`, which calls it once the check has ended.
+    """
     policy = context.policy_of(rule)
     if policy == "off":
         return
@@ -78,9 +83,9 @@ def report(
             listener(finding)
         raise _refusal(error, finding)
     if policy == "warn":
-        _warn(entry, namespace)
+        afterwards(partial(_warn, entry, namespace))
     else:
-        _log_once(finding)
+        afterwards(partial(_log_once, finding))
 
 
 def _current_writer() -> Writer | None:
