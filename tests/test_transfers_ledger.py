@@ -17,7 +17,7 @@ import safetensorops
 from safetensorops import _hooks
 from safetensorops._compat import streams
 from safetensorops._findings import reporting
-from safetensorops._guards.devices.ledger import LEDGER, book, cap, tracking
+from safetensorops._guards.devices.ledger import LEDGER, book, tracking
 from safetensorops._runtime import engine
 from tests import simdev
 from tests.isolation import ROOT, script
@@ -219,21 +219,6 @@ def test_a_source_beyond_the_cap_is_gone_before_the_next_allocation():
     torch.empty(MIB)
     assert alive() == 0
     settle()
-
-
-@pytest.mark.parametrize(
-    ("text", "nbytes"), [("", 1 << 30), ("0", 0), ("4096", 4096), (" 2 MiB", 2 * MIB), ("3g", 3 << 30)]
-)
-def test_cap_is_read_from_the_environment(text, nbytes, monkeypatch):
-    monkeypatch.setenv(cap.VARIABLE, text)
-    assert cap.read_cap() == nbytes
-
-
-@pytest.mark.parametrize("text", ["-1", "1.5G", "lots", "1T"])
-def test_bad_cap_is_explained(text, monkeypatch):
-    monkeypatch.setenv(cap.VARIABLE, text)
-    with pytest.raises(ValueError, match=f"{cap.VARIABLE}: '{text}' is not a size"):
-        cap.read_cap()
 
 
 # Backends

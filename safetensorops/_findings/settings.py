@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 VARIABLE = "SAFETENSOROPS"
+CAP_VARIABLE = "SAFETENSOROPS_MAX_HELD_BYTES"
 
 Policy = Literal["raise", "warn", "log", "off"]
 POLICIES = ("raise", "warn", "log", "off")
@@ -16,6 +19,12 @@ _WORDS = {
     **dict.fromkeys(("1", "true", "on", "yes"), _ON),
     **dict.fromkeys(("0", "false", "no"), "off"),
 }
+
+_THIRD_PARTY_NAME = r"[a-z0-9][a-z0-9_.-]*/[a-z0-9][a-z0-9_.-]*"  # in lower case, as the variable is read
+
+_DEFAULT_CAP = 1 << 30
+_SIZE = r"(?P<number>(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:(?P<prefix>[kmgtp])i?)?(?:b|bytes?)?"
+_UNITS = {prefix: 1024**power for power, prefix in enumerate((None, *"kmgtp"))}
 
 
 class Options(NamedTuple):
@@ -63,9 +72,28 @@ def parse(text: str) -> Options:
     return Options(policy, strict, tuple(rules.items()))
 
 
+def max_held_bytes() -> int:
+    """The cap on the memory that is held for copies in flight. Every prefix is a power of 1,024."""
+    text = os.environ.get(CAP_VARIABLE, "").strip()
+    if not text:
+        return _DEFAULT_CAP
+    if match := re.fullmatch(_SIZE, text.lower()):
+        size = float(match["number"]) * _UNITS[match["prefix"]]
+        if size < 2**64 and (match["prefix"] or size.is_integer()):  # a bare 1.5 has lost its unit
+            return int(size)
+    raise ValueError(
+        f"{CAP_VARIABLE}: {text!r} is not a size; give a whole number of bytes, or one such as 512M or 1.5G"
+    )
+
+
+def is_third_party(name: object) -> bool:
+    """Whether a rule's name has the form `vendor/rule`. Settings may name such a rule before it is registered."""
+    return isinstance(name, str) and re.fullmatch(_THIRD_PARTY_NAME, name) is not None
+
+
 def check_rule_names(options: Options, known: Collection[str]) -> None:
     for name, _ in options.rules:
-        if name not in known:
+        if name not in known and not is_third_party(name):
             import difflib  # here, to keep it out of start-up
 
             hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(str(name), known, 1))
@@ -87,13 +115,13 @@ def overlay(lower: Options, upper: Options) -> Options:
 
 
 def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mapping[str, bool]) -> dict[str, str]:
-    """The policy of each rule that is on. `tiers` says of every rule whether it is strict."""
+    """The policy of each rule that is on. `tiers` says of every registered rule whether it is strict."""
     options = overlay(installed, scoped)
     if scoped.policy == "off":  # a local suppression of every rule, which the variable's policy leaves alone
         options = options._replace(rules=(*((name, "off") for name in tiers), *options.rules))
     options = overlay(options, variable)
     general = options.policy or "raise"
     words = {name: general for name, strict in tiers.items() if options.strict or not strict}
-    words.update(options.rules)
+    words.update((name, word) for name, word in options.rules if name in tiers)
     when_on = "raise" if general == "off" else general
     return {name: when_on if word == _ON else word for name, word in words.items() if word != "off"}

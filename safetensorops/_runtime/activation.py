@@ -58,6 +58,15 @@ def reinstall() -> None:
     _set_installed(_installed or _INHERITED)
 
 
+@dynamo.skipped
+def rules_changed() -> None:
+    """Apply `install()` and the open scopes to the engine's rules afresh, as after a third party has added one."""
+    _engine()
+    with _lock:
+        _resolve.cache_clear()
+        _set_installed(_installed)
+
+
 def is_installed() -> bool:
     """Whether any rule is on, through `install()`, the variable or an open `guard` scope."""
     return bool(_wanted)
@@ -112,6 +121,7 @@ def _engine() -> ModuleType:
     """Import the engine, and with it torch. Never under the lock, which would cross the import lock."""
     import torch  # noqa: F401  # first, because the variable may call install() from inside this import
 
+    settings.max_held_bytes()  # so that a mistake in it is not met halfway through importing the guards
     from safetensorops._runtime import engine
 
     engine.on_idle = _refresh

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import NoReturn
 
 from safetensorops._findings import settings
 from safetensorops._findings.reporting import logger
@@ -15,9 +16,8 @@ def start() -> None:
     """Called when torch has been imported. Only a mistake in the variable stops the program."""
     text = os.environ.get(VARIABLE, "")
     try:
-        options = _read_or_exit(text)
-        is_killed = options.policy == "off" and not options.rules
-        if options != Options() and not is_killed:
+        _read_or_exit(text)
+        if not _is_killed(text):
             activation.reinstall()
     except Exception:
         logger.exception("safetensorops could not start, and the program runs unguarded; please report this")
@@ -40,8 +40,25 @@ def spell(options: Options) -> str:
 
 def _read_or_exit(text: str) -> Options:
     try:
+        if not _is_killed(text):
+            settings.max_held_bytes()
+    except ValueError as error:
+        _exit(str(error))
+    try:
         return read(text)
     except ValueError as error:
-        # Not an ordinary exception, which a `try` around the import would take for "torch is not installed".
-        print(f"{VARIABLE}: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        _exit(f"{VARIABLE}: {error}")
+
+
+def _is_killed(text: str) -> bool:
+    try:
+        options = settings.parse(text)
+    except ValueError:
+        return False
+    return options == Options() or (options.policy == "off" and not options.rules)
+
+
+def _exit(complaint: str) -> NoReturn:
+    # Not an ordinary exception, which a `try` around the import would take for "torch is not installed".
+    print(complaint, file=sys.stderr)
+    raise SystemExit(2) from None

@@ -3,7 +3,7 @@
 import pytest
 
 import safetensorops
-from safetensorops._findings.settings import Options, parse, resolve
+from safetensorops._findings.settings import CAP_VARIABLE, Options, max_held_bytes, parse, resolve
 from tests.core.support import is_refused
 
 pytestmark = pytest.mark.core
@@ -60,6 +60,8 @@ def test_unknown_word_is_answered_with_the_valid_ones(text):
         ("warn,strict", "a=off", "", "b=warn,s=warn"),
         ("a=off,b=log", "warn", "", "b=warn"),
         ("a=off", "a=log", "", "a=log,b=raise"),
+        # A third party's rule waits until it is registered.
+        ("shop/pair=warn", "", "shop/other=log", "a=raise,b=raise"),
     ],
 )
 def test_precedence(installed, scoped, variable, expected):
@@ -107,3 +109,46 @@ def test_bad_variable_is_named(monkeypatch):
     with pytest.raises(ValueError, match="SAFETENSOROPS: unknown rule"), safetensorops.guard():
         pass
     assert not safetensorops.is_installed()
+
+
+def test_third_partys_rule_may_be_named_before_it_is_registered(monkeypatch):
+    monkeypatch.setenv("SAFETENSOROPS", "Shop/Pair-Sizes=warn")
+    safetensorops.install(rules={"shop/other": "log"})
+    with safetensorops.guard(rules={"shop/third": "off"}):
+        assert is_refused()
+
+
+@pytest.mark.parametrize("name", ["shop/", "/pair", "shop/pair/sizes", "Shop/pair", "shop/two words"])
+def test_name_that_no_third_party_could_register_is_unknown(name):
+    with pytest.raises(ValueError, match="unknown rule"):
+        safetensorops.install(rules={name: "off"})
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("", 1 << 30),
+        ("0", 0),
+        ("4096", 4096),
+        ("4096 B", 4096),
+        ("1_000_000", 10**6),
+        ("1e9", 10**9),
+        (" 2 MiB", 2 << 20),
+        ("512MiB", 512 << 20),
+        ("2gb", 2 << 30),
+        ("2Gi", 2 << 30),
+        ("1.5G", 3 << 29),
+        (".5k", 512),
+        ("1T", 1 << 40),
+    ],
+)
+def test_size_as_people_type_it(text, size, monkeypatch):
+    monkeypatch.setenv(CAP_VARIABLE, text)
+    assert max_held_bytes() == size
+
+
+@pytest.mark.parametrize("text", ["-1", "lots", "G", "1.5", "1,5G", "1.2.3M", "5X", "nan", "inf", "9e99", "9" * 400])
+def test_senseless_size_is_explained(text, monkeypatch):
+    monkeypatch.setenv(CAP_VARIABLE, text)
+    with pytest.raises(ValueError, match=f"{CAP_VARIABLE}: '{text}' is not a size"):
+        max_held_bytes()

@@ -107,3 +107,9 @@ def test_failure_to_start_lets_the_program_run(monkeypatch, caplog):
 @pytest.mark.parametrize("text", ["on", "off", "warn,strict", "log,strict=off,pool-arguments=off,invalid-size=on"])
 def test_settings_are_spelt_as_they_were_read(text):
     assert _startup.spell(settings.parse(text)) == text
+
+
+def test_senseless_size_stops_the_program():
+    ended = script("import torch; print('went on')", env={**ON, "SAFETENSOROPS_MAX_HELD_BYTES": "lots"})
+    assert (ended.returncode, ended.stdout) == (2, "")
+    assert ended.stderr.startswith("SAFETENSOROPS_MAX_HELD_BYTES: 'lots' is not a size")

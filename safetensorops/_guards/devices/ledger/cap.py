@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
 from safetensorops._compat import storages
+from safetensorops._findings import settings
 from safetensorops._guards.devices.ledger.records import Batch, Copy
-
-VARIABLE = "SAFETENSOROPS_MAX_HELD_BYTES"
-DEFAULT = 1 << 30
-
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 def read_cap() -> int:
-    text = os.environ.get(VARIABLE, "").strip()
-    if not text:
-        return DEFAULT
-    match = re.fullmatch(r"([0-9]+)\s*(?:([kmg])(?:i?b)?)?", text.lower())
-    if match is None:
-        raise ValueError(f"{VARIABLE}: {text!r} is not a size; give a whole number of bytes, or one such as 512M or 4G")
-    return int(match[1]) * _UNITS[match[2] or ""]
+    return settings.max_held_bytes()
 
 
 def find_orphans(batches: Iterable[Batch], among: Container[int] | None) -> list[tuple[int, list[Batch]]]:
