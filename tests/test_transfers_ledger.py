@@ -227,7 +227,7 @@ def test_a_source_beyond_the_cap_is_gone_before_the_next_allocation():
 @native
 @on_simulated_device
 def test_what_a_backend_like_cuda_protects_is_not_held():
-    sim.state.pageable_blocks = True
+    sim.state.stages_pageable_uploads = sim.state.blocks_pageable_downloads = True
     streams.STAGES_PAGEABLE.add("sim")
     streams.DELAYS_PINNED_REUSE.add("sim")
     safetensorops.install()

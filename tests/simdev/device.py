@@ -8,8 +8,14 @@ import torch
 
 from tests.simdev import build
 
-_SWITCHES = ("pins_results", "pageable_blocks")
-_COUNTERS = ("dangling", "events", "records", "queries", "waits", "illegal_calls", "device_bytes")
+_SWITCHES = """
+    pins_results stages_pageable_uploads blocks_pageable_downloads gathers_on_host casts_blocking_on_host
+    casts_non_blocking_on_host can_query_streams
+""".split()
+_COUNTERS = """
+    dangling events records queries waits stream_waits illegal_calls kernels faults readbacks shares contexts
+    device_bytes reserved_bytes
+""".split()
 
 
 class State(ctypes.Structure):
@@ -53,6 +59,11 @@ def step(count, stream=None):
     """Let one stream, by default the current one, run so many of its tasks."""
     stream = stream or torch.accelerator.current_stream()
     _library.sim_step(stream.device_index, stream.stream_id, count)
+
+
+def order_from_cpp(waiter, other):
+    """`waiter.wait_stream(other)` without torch's Python API, as a collective or an extension does it."""
+    _library.sim_order(waiter.device_index, waiter.stream_id, other.stream_id)
 
 
 def pending():

@@ -148,7 +148,7 @@ def second_device():
 
 @repaired(FREED, simulated_only=True)
 def memory_unregistered_by_a_finalizer():
-    sim.state.pageable_blocks = True
+    sim.state.stages_pageable_uploads = True
     source = sim.register(host())
     weakref.finalize(source, sim.unregister, source.data_ptr())
     sent = send(source[:8])

@@ -58,7 +58,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   Block* find_or_make(Queue* home, size_t size) {
     auto& cached = cache_[{home, size}];
     auto idle = std::find_if(cached.begin(), cached.end(), std::mem_fn(&Block::is_idle));
-    if (idle == cached.end()) return new Block{fresh_memory(size), size, home};
+    if (idle == cached.end()) {
+      state.reserved_bytes += size;
+      return new Block{fresh_memory(size), size, home};
+    }
     Block* block = *idle;
     cached.erase(idle);
     return block;
@@ -76,6 +79,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
     Lock lock;
+    state.shares++;
     auto* block = pointer.cast_context<Block>(&release);
     if (block != nullptr && block->home != &queue_of(stream)) block->other_users.insert(&queue_of(stream));
   }

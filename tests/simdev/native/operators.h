@@ -1,4 +1,4 @@
-// Allocation, views and copies. Every other operator falls back to the CPU, and so drains the current stream.
+// Allocation, views and copies.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -49,28 +49,67 @@ inline void transfer(const Operand& from, const Operand& to) {
   to.view().copy_(from.view());
 }
 
+inline void queue_transfer(const at::Tensor& source, const at::Tensor& destination, c10::Stream stream) {
+  queue_of(stream).push([from = Operand(source), to = Operand(destination)] { transfer(from, to); });
+}
+
+inline void hold_back_pinned_block(const at::Tensor& host, c10::Stream stream) {
+  void* data = const_cast<void*>(host.const_data_ptr());
+  pinned_allocator().record_event(data, host.storage().data_ptr().get_context(), stream);
+}
+
+// Whether the backend would send a temporary, which it makes from the source before the call returns.
+inline bool sends_temporary(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
+  bool casts = source.dtype() != destination.dtype();
+  bool is_memcpy = !casts && source.is_non_overlapping_and_dense() && source.sizes() == destination.sizes() &&
+                   source.strides() == destination.strides();
+  bool is_one_run = source.is_contiguous() && source.numel() == destination.numel();
+  return (casts && (non_blocking ? state.casts_non_blocking_on_host : state.casts_blocking_on_host)) ||
+         (state.gathers_on_host && !is_memcpy && !is_one_run) ||
+         (state.stages_pageable_uploads && non_blocking && !host_memory().is_pinned(source.const_data_ptr()));
+}
+
+inline void upload(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
+  c10::Stream stream = current_stream(destination.device().index());
+  if (sends_temporary(source, destination, non_blocking)) {
+    c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
+    at::Tensor temporary = Operand(source).view().clone();
+    queue_of(stream).push([temporary, to = Operand(destination)] { transfer(Operand(temporary), to); });
+  } else {
+    queue_transfer(source, destination, stream);
+    if (non_blocking) hold_back_pinned_block(source, stream);
+  }
+  if (!non_blocking) Mark(stream).reach();
+}
+
+inline void download(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
+  c10::Stream stream = current_stream(source.device().index());
+  state.readbacks += !is_inside_kernel;
+  queue_transfer(source, destination, stream);
+  if (!non_blocking || (state.blocks_pageable_downloads && !host_memory().is_pinned(destination.const_data_ptr()))) {
+    Mark(stream).reach();
+  } else {
+    hold_back_pinned_block(destination, stream);
+  }
+}
+
+// A copy between two devices is ordered with the current streams of both.
+inline void copy_on_devices(const at::Tensor& source, const at::Tensor& destination) {
+  c10::Stream stream = current_stream(source.device().index()), peer = current_stream(destination.device().index());
+  if (stream != peer) order_after(stream, Mark(peer));
+  queue_transfer(source, destination, stream);
+  if (stream != peer) order_after(peer, Mark(stream));
+}
+
 inline at::Tensor copy_from(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
   if (destination.numel() == 0) return destination;
   Lock lock;
-  c10::Stream stream = current_stream((source.is_cpu() ? destination : source).device().index());
-  auto task = [from = Operand(source), to = Operand(destination)] { transfer(from, to); };
-
-  if (source.is_cpu() || destination.is_cpu()) {
-    const at::Tensor& host = source.is_cpu() ? source : destination;
-    void* data = const_cast<void*>(host.const_data_ptr());
-    queue_of(stream).push(task);
-    if (!non_blocking || (state.pageable_blocks && !host_memory().is_pinned(data))) {
-      Mark(stream).reach();
-    } else {
-      pinned_allocator().record_event(data, host.storage().data_ptr().get_context(), stream);
-    }
-  } else if (source.device() == destination.device()) {
-    queue_of(stream).push(task);
-  } else {  // a copy between devices is ordered with the current streams of both
-    c10::Stream peer = current_stream(destination.device().index());
-    order_after(stream, Mark(peer));
-    queue_of(stream).push(task);
-    order_after(peer, Mark(stream));
+  if (source.is_cpu()) {
+    upload(source, destination, non_blocking);
+  } else if (destination.is_cpu()) {
+    download(source, destination, non_blocking);
+  } else {
+    copy_on_devices(source, destination);
   }
   return destination;
 }

@@ -47,6 +47,7 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
 
   bool queryStream(const c10::Stream& stream) const override {
     Lock lock;
+    TORCH_CHECK(state.can_query_streams, "Backend doesn't support querying streams.");
     return query(Mark(stream));
   }
 
@@ -68,12 +69,14 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
     Lock lock;
     TORCH_CHECK(device == -1 || device == stream.device_index(), "the event belongs to another device");
     state.records++;
+    state.contexts |= 1 << current_device;  // CUDA's version ends by setting that device, which makes a context on it
     state.events += *event == nullptr;
     delete static_cast<Mark*>(std::exchange(*event, new Mark(stream)));
   }
 
   void block(void* event, const c10::Stream& stream) const override {
     Lock lock;
+    state.stream_waits++;
     if (event != nullptr) order_after(stream, *static_cast<Mark*>(event));
   }
 

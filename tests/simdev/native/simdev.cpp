@@ -1,11 +1,8 @@
 // Registers the simulated accelerator with torch, and gives device.py its controls through ctypes.
 #include <ATen/NativeFunctions.h>
-#include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
-#include "operators.h"
-
-static void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) { at::native::cpu_fallback(op, stack); }
+#include "kernels.h"
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", sim::empty);
@@ -19,6 +16,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);
+  // The functional and in-place forms end in these.
+  for (const char* name : {"add.out", "sub.out", "mul.out", "neg.out", "fill_.Scalar", "zero_"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&sim::run_in_stream>());
+  }
 }
 
 // Enough of COO tensors to copy them.
@@ -38,7 +39,7 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
   m.impl("_coalesced_", at::native::_coalesced_sparse_);
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&sim::run_at_once>()); }
 
 extern "C" {
 
@@ -69,6 +70,11 @@ int sim_pending() {
   int count = 0;
   for (auto& [_, queue] : sim::queues()) count += queue.work.size();
   return count;
+}
+
+void sim_order(int device, int waiter, int other) {
+  sim::Lock lock;
+  sim::order_after(sim::make_stream(device, waiter), sim::Mark(sim::make_stream(device, other)));
 }
 
 void sim_set_capturing(bool capturing) { sim::set_capturing(capturing); }

@@ -14,14 +14,27 @@ namespace sim {
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr int kDevices = 2;
 
-// Mirrored by `State` in device.py.
+// Mirrored by `State` in device.py. As the switches start, every copy does all its work in the stream's order.
 struct State {
-  int64_t pins_results = 1;     // whether to("cpu", non_blocking=True) lands in pinned memory
-  int64_t pageable_blocks = 0;  // whether a copy of pageable memory waits, whatever its flag says
-  int64_t dangling = 0;         // copies that were skipped because their host memory had gone
-  int64_t events = 0, records = 0, queries = 0, waits = 0;
-  int64_t illegal_calls = 0;  // queries and waits during a capture
-  int64_t device_bytes = 0;   // in use
+  int64_t pins_results = 1;               // to("cpu", non_blocking=True) lands in pinned memory
+  int64_t stages_pageable_uploads = 0;    // their source is copied aside at once
+  int64_t blocks_pageable_downloads = 0;  // whatever their flag says
+  int64_t gathers_on_host = 0;            // a source that no single memcpy can send is made contiguous at once
+  int64_t casts_blocking_on_host = 0, casts_non_blocking_on_host = 0;
+  int64_t can_query_streams = 1;
+
+  int64_t dangling = 0;  // copies that were skipped because their host memory had gone
+  int64_t events = 0, records = 0, queries = 0;
+  int64_t waits = 0;           // of the host, for a device, stream or event
+  int64_t stream_waits = 0;    // of a stream, for an event
+  int64_t illegal_calls = 0;   // queries and waits during a capture
+  int64_t kernels = 0;         // launched; copies are not among them
+  int64_t faults = 0;          // kernels that raised, which stands for a device-side assert
+  int64_t readbacks = 0;       // copies to the host, other than those inside a kernel
+  int64_t shares = 0;          // calls of record_stream
+  int64_t contexts = 0;        // a bit for each device that was current while an event was recorded
+  int64_t device_bytes = 0;    // in use
+  int64_t reserved_bytes = 0;  // in use or cached, and so the peak
 };
 inline State state;
 
@@ -65,6 +78,7 @@ struct Queue {
 
 inline auto& queues() { return immortal<std::map<std::pair<int, c10::StreamId>, Queue>>(); }
 
+inline thread_local bool is_inside_kernel = false;
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local c10::StreamId current_ids[kDevices] = {};
 
