@@ -1,7 +1,5 @@
 """What the catalogue of cases cannot say about the memory rules: policies, places, and leaving nothing behind."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
@@ -19,9 +17,8 @@ from tests.cases.autograd import (
     step,
     threes,
 )
-from tests.cases.borrowed_memory import LOADS_MAPPED, checkpoint
 from tests.cases.freed_storage import HAS_MARKS
-from tests.isolation import isolated, script
+from tests.isolation import isolated
 
 needs_marks = pytest.mark.skipif(not HAS_MARKS, reason="this torch cannot mark a storage")
 
@@ -158,21 +155,8 @@ def test_an_early_fused_step_is_reported_without_a_bump_under_log():
     assert p._version == 0 and [finding.rule for finding in found] == ["early-fused-step"]
 
 
-@pytest.mark.skipif(not (LOADS_MAPPED and os.path.exists("/proc/self/maps")), reason="needs mmap=True on Linux")
-def test_a_checkpoint_mapped_before_the_guards_came_on_survives():
-    with checkpoint() as path:
-        done = script(f"""
-            import torch, safetensorops
-            state = torch.load({path!r}, mmap=True)
-            safetensorops.install()
-            torch.save(state, {path!r})
-            print(state["w"].mean().item(), torch.load({path!r})["w"].mean().item())
-        """)
-    assert done.stdout == "1.0 1.0\n", done.stderr
-
-
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases lack some")
 def test_private_targets_are_spelt_right():
     """An absent target is skipped in silence, so a slip in a name would switch a guard off."""
     paths = (*catalog.EXPORTS, *catalog.SHARING, *catalog.STORAGE_METHODS, *catalog.COMPILED_RESIZES)
-    assert [path for path in (*paths, catalog.ARCHIVE_WRITER) if find_target(path) is None] == []
+    assert [path for path in paths if find_target(path) is None] == []

@@ -104,7 +104,6 @@ DLPACK_EXPORTS = ("torch._C._to_dlpack", "torch._C._to_dlpack_versioned")
 EXPORTS = ("torch.Tensor.numpy", "torch.Tensor.__deepcopy__", "torch.Tensor._reduce_ex_internal", *DLPACK_EXPORTS)
 """Ways for data to leave a tensor without an operation."""
 
-ARCHIVE_WRITER = "torch._C.PyTorchFileWriter.__init__"
 SAVE = ("torch.save", "torch.serialization.save")
 SHARING = ("torch.UntypedStorage._share_fd_cpu_", "torch.UntypedStorage._share_filename_cpu_")
 STORAGE_METHODS = tuple(

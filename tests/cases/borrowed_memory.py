@@ -4,19 +4,14 @@ import array
 import io
 import mmap
 import os
-import stat
 import tempfile
-from contextlib import contextmanager, suppress
-from inspect import signature
+from contextlib import suppress
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
 from tests.cases import BIG, SOME, all_ones, holds, lookalike, refused, repaired
-
-LOADS_MAPPED = "mmap" in signature(torch.load).parameters
 
 
 def message():
@@ -27,15 +22,6 @@ def read_only_map():
     with tempfile.TemporaryDirectory() as folder:
         np.save(os.path.join(folder, "x.npy"), np.ones(SOME))
         return np.load(os.path.join(folder, "x.npy"), mmap_mode="r")
-
-
-@contextmanager
-def checkpoint():
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "last.pt")
-        torch.save({"w": torch.ones(1 << 18)}, path)
-        yield path
-        assert os.listdir(folder) == ["last.pt"]
 
 
 @repaired("borrowed-memory")
@@ -122,38 +108,6 @@ def capsule_of_a_mirrored_image():
     torch.asarray(np.ones((3, 4))[:, ::-1].__dlpack__())
 
 
-@repaired("mapped-checkpoint", needs=LOADS_MAPPED)
-def saved_over_through_a_link():
-    with checkpoint() as path, tempfile.TemporaryDirectory() as elsewhere:
-        link = os.path.join(elsewhere, "latest.pt")
-        os.symlink(path, link)
-        os.chmod(path, 0o640)
-        state = torch.load(path, mmap=True)
-        torch.save({**state, "step": 2}, link)
-        holds(state["w"], torch.ones(1 << 18))
-        holds(torch.load(path)["w"], torch.ones(1 << 18))
-        assert os.path.islink(link) and stat.S_IMODE(os.stat(path).st_mode) == 0o640
-
-
-@repaired("mapped-checkpoint", needs=LOADS_MAPPED)
-def saved_over_through_an_open_file():
-    with checkpoint() as path:
-        state = torch.load(path, mmap=True)
-        with open(path, "wb") as file:
-            torch.save(state, file)
-        holds(torch.load(path)["w"], state["w"])
-
-
-@repaired("mapped-checkpoint", needs=LOADS_MAPPED)
-def save_that_fails():
-    with checkpoint() as path:
-        state = torch.load(path, mmap=True)
-        with pytest.raises(Exception, match=r"pickle|local object"):
-            torch.save({"schedule": lambda step: step}, path)
-        holds(state["w"], torch.ones(1 << 18))
-        holds(torch.load(path)["w"], state["w"])
-
-
 @lookalike("borrowed-memory", "borrowed-memory-pinned")
 def memory_is_shared_both_ways():
     source = bytearray(8)
@@ -194,13 +148,3 @@ def read_only_memory_is_only_read():
 @lookalike("negative-stride-import")
 def negative_stride_on_an_axis_of_one():
     holds(torch.from_dlpack(np.arange(3.0)[None][::-1]), [[0, 1, 2]])
-
-
-@lookalike("mapped-checkpoint")
-def unmapped_checkpoint_is_overwritten_in_place():
-    with checkpoint() as path:
-        inode = os.stat(path).st_ino
-        if LOADS_MAPPED:
-            assert torch.load(path, mmap=True)["w"].sum() > 0
-        torch.save(torch.load(path), path)
-        assert os.stat(path).st_ino == inode

@@ -1,6 +1,7 @@
 /* The native core: hooks and their triggers, against the CPython API alone. All state is protected
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
+#include "audit.h"
 #include "frames.h"
 #include "layout.h"
 #include "site.h"
@@ -20,6 +21,7 @@ static PyMethodDef functions[] = {
     {"describe_copy", (PyCFunction)(AnyFunction)layout_describe_copy, METH_FASTCALL,
      "For a copy with a contiguous host end: (whether that is the destination, a code for the other end's device, "
      "the host storage's address and size, the tensor's offset and length in bytes). None for any other copy."},
+    {"listen", audit_listen, METH_O, "Make exactly this tuple of listeners hear audit events."},
     {NULL, NULL, 0, NULL},
 };
 
