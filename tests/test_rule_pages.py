@@ -66,6 +66,9 @@ def test_wrong_example_is_found(name):
     if "| makes the owner raise |" in page(name):
         assert (ending.outcome, isolated(partial(run_example, example(name, "Wrong")[0])).outcome) == ("raised", "ok")
         return
+    if "| prevents |" in page(name):
+        assert (ending.outcome, isolated(partial(run_example, example(name, "Wrong")[0])).outcome) == ("ok", "wrong")
+        return
     assert ending.outcome in {"ok", "raised"}, ending.detail
     assert [(finding.rule, finding.file) for finding in ending.findings] == [(name, "example.py")], ending.detail
 

@@ -1,0 +1,1 @@
+"""Guards for what a process inherits from its parent."""
