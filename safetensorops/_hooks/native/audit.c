@@ -32,7 +32,7 @@ static bool passes_filter(const Listener *listener, PyObject *args)
     return flags != NULL && PyLong_Check(flags) && (PyLong_AsUnsignedLongMask(flags) & (unsigned long)listener->mask);
 }
 
-static int tell(const Listener *listener, PyObject *args)
+static int notify(const Listener *listener, PyObject *args)
 {
     if (PyInterpreterState_Get() != interpreter || Py_IsFinalizing()) {
         return 0;
@@ -52,7 +52,7 @@ static int on_event(const char *event, PyObject *args, void *Py_UNUSED(context))
     for (Py_ssize_t i = 0; i < listener_count; i++) {
         const Listener *listener = &listeners[i];
         if (event[0] == listener->event[0] && strcmp(event, listener->event) == 0 && passes_filter(listener, args)
-            && tell(listener, args) < 0) {
+            && notify(listener, args) < 0) {
             return -1;
         }
     }
