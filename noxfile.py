@@ -32,3 +32,8 @@ def middle(session):
 @nox.session(name="torch-newest", python="3.13")
 def newest(session):
     run_tests(session, "torch")
+
+
+@nox.session(name="python-newest", python="3.14")
+def newest_python(session):
+    run_tests(session, "torch")
