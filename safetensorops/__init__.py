@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: the variable can load this package before pytest does, whic
 
 from safetensorops._findings import Finding, UnsafeOperationError, UnsafeOperationWarning
 from safetensorops._findings.reporting import findings
+from safetensorops._findings.subscribers import subscribe
 from safetensorops._runtime.activation import drain, install, is_installed, uninstall
 from safetensorops._runtime.scope import guard
 
@@ -20,5 +21,6 @@ __all__ = [
     "guard",
     "install",
     "is_installed",
+    "subscribe",
     "uninstall",
 ]

@@ -5,6 +5,7 @@ import pytest
 
 os.environ.pop("SAFETENSOROPS", None)
 os.environ.pop("SAFETENSOROPS_REPORT", None)
+os.environ.pop("SAFETENSOROPS_CONFIG", None)
 
 
 @pytest.fixture(autouse=True)

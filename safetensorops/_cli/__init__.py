@@ -10,7 +10,8 @@ import sys
 from safetensorops import __version__
 from safetensorops._cli import doctor, report, rules, run
 from safetensorops._cli.errors import UsageError
-from safetensorops._findings.reports.table import printable
+from safetensorops._findings.reports.wording import printable
+from safetensorops._findings.settings import SettingsError
 
 _COMMANDS = {"run": run, "doctor": doctor, "rules": rules, "report": report}
 
@@ -26,8 +27,9 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
     try:
         status: int = _COMMANDS[arguments.command].execute(arguments)
-        sys.stdout.flush()
-    except UsageError as error:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except (UsageError, SettingsError) as error:
         parser.exit(2, f"safetensorops {arguments.command}: error: {printable(str(error))}\n")
     except BrokenPipeError:  # as under `| head`; Python would flush once more at exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,15 +7,17 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
 
 from safetensorops import __version__, _startup
 from safetensorops._cli import processes
-from safetensorops._findings import reports, settings
-from safetensorops._findings.reports.table import aligned, counted
-from safetensorops._findings.settings import VARIABLE, Options
+from safetensorops._findings import project, reports, settings
+from safetensorops._findings.project import Project
+from safetensorops._findings.reports.wording import aligned, counted
+from safetensorops._findings.settings import CAP_VARIABLE, VARIABLE, Options, SettingsError
+from safetensorops._runtime import activation
 
 _DEVICE_MODULES = ("cuda", "xpu", "mtia", "backends.mps")
 
@@ -31,8 +33,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    environment = dict(os.environ)
+    try:
+        return _examine()
+    finally:
+        os.environ.pop(project.VARIABLE, None)
+        os.environ.update(environment)
+
+
+def _examine() -> int:
     # The trials must neither obey these nor end up in the job's report.
     variable, folder = os.environ.pop(VARIABLE, ""), os.environ.pop(reports.VARIABLE, "").strip()
+    cap_row = _cap()
+    os.environ.pop(CAP_VARIABLE, None)
     try:
         import torch  # noqa: F401
 
@@ -40,10 +53,13 @@ def execute(arguments: argparse.Namespace) -> int:
     except Exception as error:
         print(f"The guards do not work: {error!r}")
         return 1
-    variable_row, policies = _read_variable(variable)
+    project_row, found = _read_project()
+    os.environ[project.VARIABLE] = os.devnull
+    variable_row, options = _read_variable(variable)
+    settings_rows = [variable_row, _report_folder(folder), cap_row, project_row]
     sections = {
-        "System": [*_system(), _backend(), _startup_hook(variable), variable_row, _report_folder(folder)],
-        "Rules": list(_rules(policies)),
+        "System": [*_system(), _backend(), _startup_hook(variable), *settings_rows],
+        "Rules": [*_rules(found, options), *_unregistered([*found.rule_names, *dict(options.rules)])],
         "Faults": list(_faults()),
     }
     for title, rows in sections.items():
@@ -93,14 +109,27 @@ def _startup_hook(variable: str) -> Row:
     return Row("start-up hook", f"{VARIABLE} alone starts nothing: {processes.NO_HOOK}", bool(variable.strip()))
 
 
-def _read_variable(text: str) -> tuple[Row, Mapping[str, str]]:
-    from safetensorops._runtime.engine import TIERS
-
+def _read_variable(text: str) -> tuple[Row, Options]:
     try:
-        options, row = _startup.read(text), Row(VARIABLE, text.strip() or "not set")
+        return Row(VARIABLE, text.strip() or "not set"), _startup.read(text)
     except ValueError as error:
-        options, row = Options(), Row(VARIABLE, str(error), is_failure=True)
-    return row, settings.resolve(Options(), Options(), options, TIERS)
+        return Row(VARIABLE, str(error), is_failure=True), Options()
+
+
+def _read_project() -> tuple[Row, Project]:
+    try:
+        found = activation.load_project()
+    except SettingsError as error:
+        return Row("settings file", str(error), is_failure=True), Project()
+    plugins = f" (plugins: {', '.join(found.plugins)})" if found.plugins else ""
+    return Row("settings file", f"{found.file or 'none'}{plugins}"), found
+
+
+def _cap() -> Row:
+    try:
+        return Row(CAP_VARIABLE, counted(settings.max_held_bytes(), "byte", "bytes"))
+    except SettingsError as error:
+        return Row(CAP_VARIABLE, str(error).removeprefix(f"{CAP_VARIABLE}: "), is_failure=True)
 
 
 def _report_folder(folder: str) -> Row:
@@ -117,11 +146,12 @@ def _report_folder(folder: str) -> Row:
     return Row(reports.VARIABLE, f"{folder} (writable)")
 
 
-def _rules(policies: Mapping[str, str]) -> Iterator[Row]:
+def _rules(found: Project, variable: Options) -> Iterator[Row]:
     from safetensorops import _hooks
     from safetensorops._cli import selftest
     from safetensorops._runtime import engine
 
+    policies = settings.resolve(found.options, Options(), variable, engine.TIERS)
     for name, rule in engine.RULES.items():
         reason = engine.why_inactive(name)
         if reason is not None:
@@ -135,11 +165,21 @@ def _rules(policies: Mapping[str, str]) -> Iterator[Row]:
         if name in policies:
             state = f"active ({policies[name]})"
         else:
-            state = "ready (strict tier)" if rule.strict else f"ready (off in {VARIABLE})"
+            is_off_in_file = name not in settings.resolve(found.options, Options(), Options(), engine.TIERS)
+            where = "the settings file" if is_off_in_file else VARIABLE
+            state = "ready (strict tier)" if rule.strict else f"ready (off in {where})"
         if not _hooks.backend().is_native and not all(guard.core for guard in rule.guards):
             state += " in part"
         untried = f", {trial.untried} cannot be tried here" if trial.untried else ""
         yield Row(name, f"{state}: {counted(trial.fired, 'hook', 'hooks')} fired{untried}")
+
+
+def _unregistered(names: list[str]) -> Iterator[Row]:
+    """No failure, since the program may register them itself; but this is where a slip in such a name shows."""
+    from safetensorops._runtime.engine import TIERS
+
+    for name in sorted(set(names) - TIERS.keys()):
+        yield Row(name, "named in the settings, but no plugin registers it")
 
 
 def _faults() -> Iterator[Row]:

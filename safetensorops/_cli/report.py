@@ -1,4 +1,4 @@
-"""Merge the report files of a job. Exits with 1 if there are findings."""
+"""Merge the report files of a job. Exits with 1 if there are findings, or if a process crashed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._findings.reports import VARIABLE, table
+from safetensorops._findings.reports import VARIABLE, baseline, ranks, table
 from safetensorops._findings.reports.reader import Report
+from safetensorops._findings.reports.wording import counted, printable
+
+_MOST_RANKS = 1 << 24
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -17,20 +20,60 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "paths", nargs="+", type=Path, metavar="DIR", help=f"the folder that {VARIABLE} named, or files"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="pass the findings of this earlier --json output")
+    parser.add_argument(
+        "--expect-ranks", type=_rank_count, metavar="N", help="fail unless N ranks each started and ended cleanly"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    known = None if arguments.baseline is None else _read_baseline(arguments.baseline)
+    report = _read(arguments.paths)
+    new = None if known is None else baseline.new_among(report.merged(), known)
+    expected = arguments.expect_ranks
+    shortfalls = None if expected is None else ranks.shortfalls(report.processes.values(), expected)
+    if arguments.json:
+        print(table.as_json(report, new=new, shortfalls=shortfalls))
+    else:
+        print(table.as_text(report, new=new))
+        if shortfalls is not None:
+            print(_verdict(expected, shortfalls))
+    if report.deaths() or shortfalls or (report.merged() if new is None else new):
+        return 1
+    nothing_was_readable = bool(report.skipped) and not report.processes
+    return 2 if nothing_was_readable or not report.is_complete else 0
+
+
+def _rank_count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= _MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks")
+    return int(text)
+
+
+def _read_baseline(path: Path) -> list[baseline.Known]:
+    try:
+        return baseline.read(path.expanduser())
+    except OSError as error:
+        raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is no baseline: {error}; make one with `report --json DIR > FILE`") from None
+
+
+def _read(paths: list[Path]) -> Report:
     report = Report()
-    for path in arguments.paths:
+    for path in paths:
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist; a guarded job creates the folder that {VARIABLE} names")
         report.read(path)
     for skipped in report.skipped:
-        print(f"skipped {table.printable(skipped)}", file=sys.stderr)
+        print(f"skipped {printable(skipped)}", file=sys.stderr)
     if not report.processes and not report.skipped:
         print(f"no report was found: did the job run with the guards on and {VARIABLE} set?", file=sys.stderr)
-    print(table.as_json(report) if arguments.json else table.as_text(report))
-    if report.merged():
-        return 1
-    nothing_was_readable = bool(report.skipped) and not report.processes
-    return 2 if report.is_incomplete or nothing_was_readable else 0
+    return report
+
+
+def _verdict(expected: int, shortfalls: list[str]) -> str:
+    ranks = counted(expected, "rank", "ranks")
+    if not shortfalls:
+        return f"{ranks} started and ended cleanly."
+    return "\n    ".join([f"\nExpected {ranks} to start and end cleanly, but:", *map(printable, shortfalls)])

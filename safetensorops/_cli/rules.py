@@ -8,7 +8,8 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._findings.reports.table import aligned
+from safetensorops._findings.reports.wording import aligned
+from safetensorops._runtime import activation
 
 if TYPE_CHECKING:
     from safetensorops._checking.rule import Rule
@@ -22,8 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    import torch  # noqa: F401  # first, because the variable may load the engine from inside this import
-
+    activation.load_project()
     from safetensorops._runtime.engine import RULES
 
     if arguments.name is None:

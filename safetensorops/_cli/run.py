@@ -6,7 +6,7 @@ import argparse
 import os
 import shutil
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from safetensorops import _startup
@@ -58,6 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _settings_for(given: str) -> str:
+    settings.max_held_bytes()
     options = Options(strict=True)
     # The variable is taken out so that it does not start the guards in this process, which only waits.
     for source, text in ((VARIABLE, os.environ.pop(VARIABLE, "")), ("--settings", given)):
@@ -106,11 +107,16 @@ def _interpreter_options() -> list[str]:
 
 
 def _summarise(report: Report) -> None:
-    if not report.processes:
+    text = table.as_text(report)
+    if not report.processes and report.is_complete:
         _say("nothing was reported: torch was never imported, the guards were off, or the folder is not writable")
     else:
-        _say(("findings\n" if report.merged() else "") + table.as_text(report))
+        _say(f"findings\n{text}" if "\n" in text else text)
 
 
 def _say(text: str) -> None:
-    print(f"safetensorops: {text}", file=sys.stderr, flush=True)
+    """Through a stream of its own: text that is stuck in sys.stderr would turn the exit status into 120."""
+    if sys.stderr is not None:
+        descriptor, encoding = sys.stderr.fileno(), sys.stderr.encoding
+        with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+            stream.write(f"safetensorops: {text}\n".encode(encoding, "backslashreplace"))

@@ -2,7 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    """One line of a stack."""
+
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.place} in {self.function}"
 
 
 @dataclass(frozen=True)
@@ -19,25 +35,31 @@ class Finding:
     """Where the trouble began, as "file:line", if that is not the place of the operation."""
     repaired: bool = False
     count: int = 1
+    caller: str | None = None
+    """If the place is in an installed package, the innermost line outside of those, as "file:line"."""
+    stack: tuple[Frame, ...] = field(default=(), repr=False, compare=False)
+    """The innermost frames outside torch, NumPy and the standard library. The place comes last."""
 
     def __str__(self) -> str:
         lines = [f"[{self.rule}] {self.operation}: {self.message}", f"  at: {self.file}:{self.line}"]
+        if self.caller:
+            lines.append(f"  called from: {self.caller}")
         if self.cause:
             lines.append(f"  cause: {self.cause}")
         lines.append(f"  remedy: {self.remedy}")
         return "\n".join(lines)
 
 
-Key = tuple[str, str, int, bool]
+Key = tuple[str, str, int, bool, str]
 
 
 def key_of(finding: Finding) -> Key:
     """Findings with the same key count as one. A repair must not hide a refusal on the same line."""
-    return finding.rule, finding.file, finding.line, finding.repaired
+    return finding.rule, finding.file, finding.line, finding.repaired, finding.caller or ""
 
 
 class FindingLog:
-    """Findings, one per rule and place, in order of first appearance."""
+    """Findings, one per rule, place and caller, in order of first appearance."""
 
     PLACES_PER_RULE = 100  # per rule, so that a noisy rule cannot crowd out the others
     OTHER_PLACES = "<other places>"
@@ -51,7 +73,7 @@ class FindingLog:
         positions = self._positions.setdefault(finding.rule, {})
         if key_of(finding) not in positions and len(positions) >= self.PLACES_PER_RULE:
             message = f"{finding.message} (the first of these, at {finding.file}:{finding.line})"
-            finding = replace(finding, message=message, file=self.OTHER_PLACES, line=0)
+            finding = replace(finding, message=message, file=self.OTHER_PLACES, line=0, caller=None, stack=())
         position = positions.get(key_of(finding))
         if position is None:
             self.entries.append(finding)

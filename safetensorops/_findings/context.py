@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 
 from safetensorops._findings import FindingLog
+from safetensorops._findings.ignores import Ignores
 from safetensorops._findings.settings import Options
 
 
@@ -34,6 +35,9 @@ current: ContextVar[Scope | None] = ContextVar("safetensorops.scope", default=No
 open_scopes: list[Scope] = []
 process_policies: Mapping[str, str] = {}
 """For threads that have no scope. It is replaced, never changed in place, so it can be read without a lock."""
+
+ignores = Ignores("", {})
+"""Those of the project, which hold in every scope."""
 
 
 def innermost() -> Scope | None:

@@ -1,11 +1,13 @@
-"""What the user asked for, in code or in the variable, and what that means for each rule."""
+"""What the user asked for, in code, in a variable or in a file, and what that means for each rule."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from safetensorops._findings.interruptions import is_interruption
 
 VARIABLE = "SAFETENSOROPS"
 CAP_VARIABLE = "SAFETENSOROPS_MAX_HELD_BYTES"
@@ -27,12 +29,20 @@ _SIZE = r"(?P<number>(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:(?P<pref
 _UNITS = {prefix: 1024**power for power, prefix in enumerate((None, *"kmgtp"))}
 
 
+class SettingsError(ValueError):
+    """A mistake in a variable or in the project's file. The message says where it is."""
+
+
 class Options(NamedTuple):
     """One layer of settings. None leaves the choice to the layer beneath."""
 
     policy: str | None = None
     strict: bool | None = None
     rules: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def is_kill_switch(self) -> bool:
+        return self.policy == "off" and not self.rules
 
 
 def from_arguments(policy: object, strict: object, rules: object) -> Options:
@@ -72,6 +82,15 @@ def parse(text: str) -> Options:
     return Options(policy, strict, tuple(rules.items()))
 
 
+def from_variable(text: str) -> Options:
+    try:
+        return parse(text)
+    except ValueError as error:
+        if is_interruption(error):
+            raise
+        raise SettingsError(f"{VARIABLE}: {error}") from None
+
+
 def max_held_bytes() -> int:
     """The cap on the memory that is held for copies in flight. Every prefix is a power of 1,024."""
     text = os.environ.get(CAP_VARIABLE, "").strip()
@@ -81,7 +100,7 @@ def max_held_bytes() -> int:
         size = float(match["number"]) * _UNITS[match["prefix"]]
         if size < 2**64 and (match["prefix"] or size.is_integer()):  # a bare 1.5 has lost its unit
             return int(size)
-    raise ValueError(
+    raise SettingsError(
         f"{CAP_VARIABLE}: {text!r} is not a size; give a whole number of bytes, or one such as 512M or 1.5G"
     )
 
@@ -91,13 +110,18 @@ def is_third_party(name: object) -> bool:
     return isinstance(name, str) and re.fullmatch(_THIRD_PARTY_NAME, name) is not None
 
 
-def check_rule_names(options: Options, known: Collection[str]) -> None:
-    for name, _ in options.rules:
+def check_rule_names(names: Iterable[str], known: Collection[str], source: object = None) -> None:
+    for name in names:
         if name not in known and not is_third_party(name):
-            import difflib  # here, to keep it out of start-up
+            complaint = unknown("rule", name, sorted(known))
+            raise SettingsError(f"{source}: {complaint}") if source else ValueError(complaint)
 
-            hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(str(name), known, 1))
-            raise ValueError(f"unknown rule {name!r}{hint}; the rules are {', '.join(sorted(known))}")
+
+def unknown(kind: str, name: object, valid: Sequence[str]) -> str:
+    import difflib  # here, to keep it out of start-up
+
+    hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(str(name), valid, 1))
+    return f"unknown {kind} {name!r}{hint}; the {kind}s are {', '.join(valid)}"
 
 
 def overlay(lower: Options, upper: Options) -> Options:

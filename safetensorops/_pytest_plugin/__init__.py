@@ -35,4 +35,4 @@ def pytest_configure(config: pytest.Config) -> None:
     if spec is not None:
         from safetensorops._pytest_plugin.run import GuardedRun
 
-        config.pluginmanager.register(GuardedRun(spec), "safetensorops-run")
+        config.pluginmanager.register(GuardedRun(spec, config.rootpath), "safetensorops-run")

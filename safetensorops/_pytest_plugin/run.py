@@ -6,21 +6,23 @@ import os
 import sys
 import unittest
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from safetensorops import _startup
-from safetensorops._findings import Finding, UnsafeOperationError, reporting, reports, settings
+from safetensorops._findings import Finding, UnsafeOperationError, project, reporting, reports, settings
 from safetensorops._findings.reports import table
 from safetensorops._findings.reports.collection import Collection
-from safetensorops._findings.settings import VARIABLE, Options
+from safetensorops._findings.settings import VARIABLE, Options, SettingsError
 from safetensorops._runtime import activation
 from safetensorops._startup.finder import wait_for_torch
 
 
 class GuardedRun:
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, root: Path) -> None:
+        self._settings_file = _settings_file(root)
         self._options = _options_of_run(spec)
         self._refusals: dict[int, Finding] = {}  # those of the present phase that the test has not expected
         self._was_installed = activation.is_installed()
@@ -28,11 +30,17 @@ class GuardedRun:
         self._patches = pytest.MonkeyPatch()
         self._patches.setenv(reports.VARIABLE, str(self._collection.folder))
         self._patches.setenv(VARIABLE, _startup.spell(self._options))
+        if self._settings_file is not None:  # tests change directory
+            self._patches.setenv(project.VARIABLE, str(self._settings_file))
         self._patches.setattr(reporting, "refusal_listeners", [*reporting.refusal_listeners, self._note])
         for expectation in (pytest.raises(Exception), unittest.TestCase().assertRaises(Exception)):
             self._honour(type(expectation))
+        try:
+            _obey_variable()
+        except SettingsError as error:
+            self._collection.close()
+            raise pytest.UsageError(str(error)) from None
         wait_for_torch()  # not imported here: a conftest.py may have to set up its environment first
-        _obey_variable()
 
     def pytest_unconfigure(self) -> None:
         self._patches.undo()
@@ -43,7 +51,9 @@ class GuardedRun:
         self._collection.close()
 
     def pytest_report_header(self) -> str:
-        return f"safetensorops: {_startup.spell(self._options)}"
+        """It names the folder, which is all that is left to read if pytest itself crashes."""
+        file = f"; settings in {self._settings_file}" if self._settings_file else ""
+        return f"safetensorops: {_startup.spell(self._options)}{file}; reports in {self._collection.folder}"
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -71,7 +81,7 @@ class GuardedRun:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.write_sep("=", "safetensorops")
-        terminalreporter.write_line(table.as_text(self._collection.read()))
+        terminalreporter.write_line(table.as_text(self._collection.read(), is_over=False))
 
     def _switch_to(self, options: Options) -> None:
         os.environ[VARIABLE] = _startup.spell(options)
@@ -94,6 +104,14 @@ class GuardedRun:
             return is_expected
 
         self._patches.setattr(expectation, "__exit__", exit_)
+
+
+def _settings_file(root: Path) -> Path | None:
+    try:
+        settings.max_held_bytes()
+        return project.find(root).file
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def _options_of_run(spec: str) -> Options:

@@ -10,9 +10,12 @@ from functools import cache, lru_cache
 from types import ModuleType
 
 from safetensorops._compat import dynamo
-from safetensorops._findings import context, reporting, settings
+from safetensorops._findings import context, project, settings
 from safetensorops._findings.context import Scope
+from safetensorops._findings.project import Project
+from safetensorops._findings.reports import current
 from safetensorops._findings.settings import VARIABLE, Options, Policy
+from safetensorops._runtime import plugins
 
 _INHERITED = Options()
 
@@ -21,6 +24,8 @@ _installed: Options | None = None
 _installed_policies: Mapping[str, str] = {}
 _wanted: frozenset[str] = frozenset()
 _is_switching = _is_stale = False
+_project = Project()
+_has_read_project = False
 
 
 def _renew_lock() -> None:
@@ -33,7 +38,9 @@ if hasattr(os, "register_at_fork"):
 
 
 @dynamo.skipped
-def install(policy: Policy = "raise", *, strict: bool = False, rules: Mapping[str, Policy] | None = None) -> None:
+def install(
+    policy: Policy | None = None, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
+) -> None:
     """Switch the guards on for the whole process. A second call replaces the options of the first.
 
     Args:
@@ -41,20 +48,27 @@ def install(policy: Policy = "raise", *, strict: bool = False, rules: Mapping[st
         strict: add the rules that may be slow or refuse a program that works only by luck.
         rules: policies for single rules, such as `{"pool-arguments": "off"}`.
 
-    Whatever the SAFETENSOROPS variable says wins over these options.
+    An option that is left out comes from `[tool.safetensorops]` in pyproject.toml; the defaults are `raise` and not
+    strict. Whatever the SAFETENSOROPS variable says wins over both.
     """
-    _set_installed(checked_options(policy, strict, rules))
+    options = checked_options(policy, strict, rules)
+    _read_project()
+    _set_installed(options)
 
 
 @dynamo.skipped
 def uninstall() -> None:
     """Undo `install()`. Open `guard` scopes stay guarded."""
+    global _has_read_project
+    _has_read_project = False
     if _installed is not None:
         _set_installed(None)
 
 
 def reinstall() -> None:
     """Switch on as the variable now says, keeping whatever options the code gave to `install()`."""
+    if not _has_read_project:
+        _read_project()
     _set_installed(_installed or _INHERITED)
 
 
@@ -85,12 +99,32 @@ def drain() -> None:
 def checked_options(policy: object, strict: object, rules: object) -> Options:
     options = settings.from_arguments(policy, strict, rules)
     if options.rules:
-        settings.check_rule_names(options, _engine().TIERS)
+        settings.check_rule_names(dict(options.rules), _engine().TIERS)
     return options
+
+
+def load_project() -> Project:
+    """Read the project's file, import its plugins and check its names. This switches nothing on."""
+    tiers = _engine().TIERS
+    found = project.find()
+    plugins.load(found)
+    found.check_rule_names(tiers)
+    return found
+
+
+@dynamo.skipped_with_callees
+def _read_project() -> None:
+    """Never under the lock, since it imports. No mistake in the file can stand in the way of the kill switch."""
+    global _project, _has_read_project
+    if not settings.from_variable(os.environ.get(VARIABLE, "")).is_kill_switch:
+        _project, _has_read_project = load_project(), True
+        context.ignores = _project.ignores
 
 
 def open_scope(scope: Scope) -> None:
     _engine()
+    if not _has_read_project:
+        _read_project()
     with _lock:
         scope.policies = _policies(_installed, scope.options)
         try:
@@ -172,23 +206,19 @@ def _switch(scopes: list[Scope]) -> None:
     _engine().switch(wanted)
     _wanted = wanted
     if wanted:
-        reporting.begin()
+        current.begin()
     # Without install(), threads that have no scope follow the oldest outermost one.
     outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
     context.process_policies = _installed_policies or next(outermost, {})
 
 
 def _policies(installed: Options | None, scoped: Options) -> Mapping[str, str]:
-    return _resolve(installed or _INHERITED, scoped, os.environ.get(VARIABLE, ""))
+    return _resolve(_project.options, installed or _INHERITED, scoped, os.environ.get(VARIABLE, ""))
 
 
 @lru_cache(maxsize=256)
-def _resolve(installed: Options, scoped: Options, text: str) -> Mapping[str, str]:
-    tiers = _engine().TIERS
-    settings.check_rule_names(scoped, tiers)  # those of a scope that was made while being traced
-    try:
-        variable = settings.parse(text)
-        settings.check_rule_names(variable, tiers)
-    except ValueError as error:
-        raise ValueError(f"{VARIABLE}: {error}") from None
-    return settings.resolve(installed, scoped, variable, tiers)
+def _resolve(of_project: Options, installed: Options, scoped: Options, text: str) -> Mapping[str, str]:
+    tiers, variable = _engine().TIERS, settings.from_variable(text)
+    settings.check_rule_names(dict(scoped.rules), tiers)  # those of a scope that was made while being traced
+    settings.check_rule_names(dict(variable.rules), tiers, VARIABLE)
+    return settings.resolve(settings.overlay(of_project, installed), scoped, variable, tiers)

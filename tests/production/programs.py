@@ -1,7 +1,10 @@
 """Small programs on disk, run as a user would run them."""
 
 import json
+import multiprocessing
 import textwrap
+import warnings
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 from tests.isolation import python
@@ -18,6 +21,23 @@ def write(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source).lstrip().replace("UNSAFE", UNSAFE), encoding="utf-8")
     return path
+
+
+def imported(path, name=None):
+    """The module in a file, which stays out of sys.modules."""
+    spec = spec_from_file_location(name or path.stem, path)
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def in_fork(function):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of the parent's threads
+        child = multiprocessing.get_context("fork").Process(target=function)
+        child.start()
+    child.join()
+    return child.exitcode
 
 
 def line_of(path, text):

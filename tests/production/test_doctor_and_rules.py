@@ -56,9 +56,12 @@ def test_doctor_notices_faults_that_get_through(run, monkeypatch):
 def test_doctor_notices_bad_variables(run, monkeypatch):
     monkeypatch.setenv("SAFETENSOROPS", "wran")
     monkeypatch.setenv("SAFETENSOROPS_REPORT", f"{__file__}/reports")
+    monkeypatch.setenv("SAFETENSOROPS_MAX_HELD_BYTES", "lots")
+    monkeypatch.setenv("SAFETENSOROPS_CONFIG", __file__)
     monkeypatch.setattr("safetensorops._cli.processes.has_startup_hook", lambda: False)
     status, output = run("doctor")
-    assert status == 1 and output.endswith("start-up hook; SAFETENSOROPS; SAFETENSOROPS_REPORT.\n")
+    failures = "start-up hook; SAFETENSOROPS; SAFETENSOROPS_REPORT; SAFETENSOROPS_MAX_HELD_BYTES; settings file"
+    assert status == 1 and output.endswith(f"{failures}.\n")
 
 
 def test_rules_lists_them_all():

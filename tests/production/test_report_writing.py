@@ -1,29 +1,21 @@
 """The file that each process writes."""
 
-import multiprocessing
 import os
 import platform
 import resource
 import signal
+import sys
 import threading
-import warnings
 from functools import partial
 
 import pytest
 import torch
 
 import safetensorops
+from safetensorops._findings.reports import current
 from safetensorops._findings.reports.reader import Report
 from tests.isolation import isolated
-from tests.production.programs import VERSION_1, records
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("SAFETENSOROPS_REPORT", str(tmp_path / "not" / "yet"))
-    for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"):
-        monkeypatch.delenv(name, raising=False)
-    return tmp_path / "not" / "yet"
+from tests.production.programs import VERSION_1, in_fork, records
 
 
 def unsafe(times=1):
@@ -35,22 +27,13 @@ def counts(folder):
     return sorted(record["count"] for record in records(folder) if record["kind"] == "finding")
 
 
-def in_fork(function):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of the parent's threads
-        child = multiprocessing.get_context("fork").Process(target=function)
-        child.start()
-    child.join()
-    return child.exitcode
-
-
 def test_records_have_the_fields_of_version_1(folder, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     safetensorops.install("log")
     unsafe()
     start, finding = records(folder)
-    fields = {record["kind"]: list(record) for record in records(VERSION_1)}
-    assert (list(start), list(finding)) == (fields["start"], fields["finding"])
+    fields = {record["kind"]: record.keys() for record in records(VERSION_1)}
+    assert start.keys() >= fields["start"] and finding.keys() >= fields["finding"]
     assert (finding["version"], finding["host"], finding["rank"]) == (1, platform.node(), 3)
     assert (finding["pid"], finding["file"], start["torch"]) == (os.getpid(), __file__, torch.__version__)
 
@@ -139,6 +122,70 @@ def test_full_disk_warns_once_and_leaves_what_was_written(folder, caplog):
     report = Report()
     report.read(folder)
     assert len(report.merged()) == 1 and "cut short" in report.skipped[0]
+
+
+def limit_file_size(file, room):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room(file.stat().st_size), resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize(
+    "obstruct",
+    [
+        lambda file: limit_file_size(file, lambda size: size),
+        lambda file: limit_file_size(file, lambda size: 0),
+        lambda file: (os.closerange(3, 1024), resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))),
+    ],
+    ids=["no room", "no writing", "no descriptor"],
+)
+def test_process_that_could_not_write_a_finding_is_not_clean(folder, cli, obstruct):
+    def lose_a_finding():
+        current._writer.open()
+        obstruct(next(folder.glob(f"*pid{os.getpid()}-*")))
+        unsafe()
+
+    safetensorops.install("log")
+    in_fork(lose_a_finding)
+    status, out, _ = cli("report", folder)
+    assert status == 2 and "Could not write the whole report: 1 process" in out and "incomplete" in out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a file be made without a descriptor")
+def test_worker_that_could_not_even_open_its_file_is_not_clean(folder, cli):
+    safetensorops.install("log")
+    in_fork(lambda: (resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0)), unsafe()))
+    status, _, err = cli("report", folder)
+    assert status == 2 and "could not write all that it found" in err
+
+
+@pytest.mark.parametrize("is_forked_after", [False, True])
+def test_descriptor_that_the_program_has_reused_is_left_alone(folder, tmp_path, is_forked_after):
+    weights = tmp_path / "weights.pt"
+    weights.write_bytes(b"weights" * 200)
+
+    def reuse():
+        unsafe()
+        descriptor = current._writer._file._descriptor
+        os.dup2(os.open(weights, os.O_RDWR), descriptor)
+        if is_forked_after and os.fork():
+            os._exit(os.wait()[1] >> 8)
+        unsafe()
+        torch.nn.MaxPool2d(-1)
+        os._exit(os.read(descriptor, 7) != b"weights")
+
+    safetensorops.install("log")
+    assert in_fork(reuse) == 0
+    assert weights.read_bytes() == b"weights" * 200 and counts(folder) == ([1, 1, 1] if is_forked_after else [1, 2])
+
+
+def test_file_does_not_take_the_place_of_a_closed_standard_stream(folder):
+    def print_to_nowhere():
+        os.close(1)
+        unsafe()
+        with pytest.raises(OSError):
+            os.write(1, b"loss 0.5")
+
+    safetensorops.install("log")
+    assert in_fork(print_to_nowhere) == 0
 
 
 def crash(folder):

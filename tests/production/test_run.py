@@ -101,3 +101,17 @@ def test_bad_usage(arguments, complaint):
     ended = command("run", *arguments)
     assert (ended.returncode, ended.stdout) == (2, "")
     assert complaint in ended.stderr and "Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", ">&- 2>&-"])
+def test_status_outlasts_a_summary_that_cannot_be_written(redirection):
+    shell = ["sh", "-c", f'"$@" {redirection}', "sh"]
+    ended = subprocess.run(
+        [*shell, sys.executable, "-m", "safetensorops", "run", "sh", "-c", "exit 7"], capture_output=True
+    )
+    assert (ended.returncode, ended.stdout) == (7, b"")
+
+
+def test_senseless_size_is_turned_down_before_the_program_starts():
+    ended = command("run", "-m", "this", env={"SAFETENSOROPS_MAX_HELD_BYTES": "lots"})
+    assert (ended.returncode, ended.stdout) == (2, "") and "'lots' is not a size" in ended.stderr

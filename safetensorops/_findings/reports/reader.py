@@ -11,17 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensorops._findings import Finding, Key, key_of
-from safetensorops._findings.reports import SUFFIX, VERSION
+from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, records
+from safetensorops._findings.reports.fates import Crash, Process
+from safetensorops._findings.reports.records import NULL, Fields
 
-_NONE = type(None)
-_PROCESS_FIELDS: dict[str, tuple[type, ...]] = {"host": (str,), "rank": (int, _NONE), "pid": (int,), "process": (str,)}
-_FINDING_FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("rule", "operation", "message", "remedy", "file"), (str,)),
-    "line": (int,),
-    "cause": (str, _NONE),
-    "repaired": (bool,),
-    "count": (int,),
-}
+_VERSION: Fields = {"version": (int,)}
+_ORIGIN: Fields = {"host": (str,), "rank": (int, NULL), "pid": (int,), "process": (str,)}
+_FATES = {"start": Process.note_start, "end": Process.note_end, "crash": Process.note_crash}
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,7 @@ class Sighting:
 class Merged(NamedTuple):
     finding: Finding
     """The first that was read, with the count of all."""
+    fingerprint: str | None
     sightings: list[Sighting]
 
 
@@ -48,20 +45,29 @@ class _OtherVersionError(Exception):
 class Report:
     """What any number of files say."""
 
-    processes: set[str] = field(default_factory=set)
+    processes: dict[str, Process] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
-    is_incomplete: bool = False
-    """Whether something that may well hold findings could not be read."""
-    _first: dict[Key, Finding] = field(default_factory=dict)
+    _has_gaps: bool = False
+    _first: dict[Key, tuple[Finding, str | None]] = field(default_factory=dict)
     _sightings: dict[Key, dict[str, Sighting]] = field(default_factory=dict)
 
+    @property
+    def is_complete(self) -> bool:
+        """False if something that may well hold findings could not be written, or cannot be read."""
+        return not self._has_gaps and all(process.is_complete for process in self.processes.values())
+
     def merged(self) -> list[Merged]:
-        """One entry per rule and place, the most frequent first."""
+        """One entry per rule, place and caller, the most frequent first."""
         entries = []
-        for key, finding in self._first.items():
+        for key, (finding, fingerprint) in self._first.items():
             sightings = sorted(self._sightings[key].values(), key=lambda s: (s.rank is None, s.rank, s.host, s.pid))
-            entries.append(Merged(replace(finding, count=sum(s.count for s in sightings)), sightings))
+            entries.append(Merged(replace(finding, count=sum(s.count for s in sightings)), fingerprint, sightings))
         return sorted(entries, key=lambda entry: (-entry.finding.count, key_of(entry.finding)))
+
+    def deaths(self) -> list[tuple[Process, Crash]]:
+        """The earliest first, as far as the clocks of the hosts agree."""
+        deaths = [(process, crash) for process in self.processes.values() if (crash := process.death)]
+        return sorted(deaths, key=lambda death: death[1].timestamp)
 
     def read(self, path: Path, *, ignore: Container[Path] = ()) -> None:
         """Add a file, or the report files in a folder and beneath it."""
@@ -80,45 +86,61 @@ class Report:
 
     def _cannot_read(self, path: object, reason: object) -> None:
         self.skipped.append(f"{path}: {reason}")
-        self.is_incomplete = True
+        self._has_gaps = True
 
     def _read_file(self, path: Path) -> None:
         first_problem, lines, bad_lines = "", 0, 0
+        is_incomplete = path.name.endswith(INCOMPLETE_SUFFIX)
+        if is_incomplete:
+            self._cannot_read(path, "its process could not write all that it found")
         try:
             for number, line in _numbered_lines(path):
                 lines += 1
                 try:
-                    self._add(_parsed(line))
+                    self._add(_parsed(line)).is_complete &= not is_incomplete
                 except ValueError as error:
                     first_problem, bad_lines = first_problem or f"line {number} {error}", bad_lines + 1
-                    self.is_incomplete |= '"finding"' in line
+                    self._has_gaps |= '"finding"' in line or '"crash"' in line
         except OSError as error:
             self._cannot_read(path, error.strerror)
         except _OtherVersionError as error:
             self._cannot_read(path, f"its format is version {error}, not {VERSION}; upgrade safetensorops")
         else:
-            if not lines:
+            if not lines and not is_incomplete:
                 self.skipped.append(f"{path}: it is empty")
         if bad_lines:
             self.skipped.append(f"{path}: {first_problem}" + (f" (and {bad_lines - 1} more)" if bad_lines > 1 else ""))
 
-    def _add(self, record: Any) -> None:
-        if not isinstance(record, dict) or not {"version", "kind"} <= record.keys():
+    def _add(self, record: Any) -> Process:
+        if not isinstance(record, dict) or "version" not in record or "kind" not in record:
             raise ValueError("is not a report record")
-        if _checked(record, {"version": (int,)})["version"] != VERSION:
+        records.check(record, _VERSION)
+        if record["version"] != VERSION:
             raise _OtherVersionError(record["version"])
-        host, rank, pid, process = _checked(record, _PROCESS_FIELDS).values()
-        self.processes.add(process)
-        if record["kind"] == "start":
-            return
-        if record["kind"] != "finding":
-            raise ValueError(f"is of an unknown kind, {record['kind']!r}")
-        finding = Finding(**_checked(record, _FINDING_FIELDS))
-        self._first.setdefault(key_of(finding), finding)
-        sightings = self._sightings.setdefault(key_of(finding), {})
+        records.check(record, _ORIGIN)
+        process = self.processes.get(record["process"])
+        if process is None:
+            process = self.processes[record["process"]] = Process(record["host"], record["pid"])
+        if record.get("rank") is not None:  # it is not always known from the start
+            process.rank = record["rank"]
+        kind = record["kind"]
+        if kind == "finding":
+            self._add_finding(record)
+        elif isinstance(kind, str) and kind in _FATES:
+            _FATES[kind](process, record)
+        else:
+            raise ValueError(f"is of an unknown kind, {kind!r}")
+        return process
+
+    def _add_finding(self, record: dict[str, Any]) -> None:
+        records.check(record, records.FINDING)
+        key = record["rule"], record["file"], record["line"], record["repaired"], record.get("caller") or ""
+        if key not in self._first:
+            self._first[key] = records.finding_in(record), record.get("fingerprint")
+        sightings, process = self._sightings.setdefault(key, {}), record["process"]
         # A second copy of a file, taken earlier or later, must not count twice.
-        if process not in sightings or finding.count > sightings[process].count:
-            sightings[process] = Sighting(host, rank, pid, finding.count)
+        if process not in sightings or record["count"] > sightings[process].count:
+            sightings[process] = Sighting(record["host"], record.get("rank"), record["pid"], record["count"])
 
 
 def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None) -> list[Path]:
@@ -136,19 +158,6 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def _parsed(line: str) -> Any:
     try:
-        return json.loads(line, parse_float=_number)
+        return records.decode(line)
     except (ValueError, RecursionError):
         raise ValueError("is cut short, or is not one whole JSON object") from None
-
-
-def _number(text: str) -> float:
-    """A round trip through a data frame turns rank 3 into 3.0."""
-    number = float(text)
-    return int(number) if number.is_integer() else number
-
-
-def _checked(record: dict[str, Any], fields: dict[str, tuple[type, ...]]) -> dict[str, Any]:
-    for name, types in fields.items():
-        if type(record.get(name)) not in types:
-            raise ValueError(f"has no valid {name!r} ({record.get(name)!r:.40})")
-    return {name: record.get(name) for name in fields}

@@ -1,27 +1,25 @@
-"""Writing this process's report file, so that it is complete however the process ends."""
+"""Writing this process's report file, so that it is complete however the process ends, or says that it is not."""
 
 from __future__ import annotations
 
 import json
-import logging
 import os
 import platform
 import re
 import sys
 import time
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from safetensorops._findings import Finding, Key, key_of, settings
-from safetensorops._findings.reports import SUFFIX, VARIABLE, VERSION
+from safetensorops._findings.interruptions import is_interruption, tolerating
+from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, identity
+from safetensorops._findings.reports.ending import Ending
+from safetensorops._findings.reports.file import OwnFile
+from safetensorops._findings.reports.records import fields_of, fingerprint
 
-logger = logging.getLogger("safetensorops")
-
-_COUNT_WIDTH = 15
-_ENDING = b"}\n"
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-_SCHEDULER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_SLOT_WIDTH = 15
 
 
 class Writer:
@@ -34,101 +32,111 @@ class Writer:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._process = os.urandom(6).hex()  # host names and process ids repeat, in containers above all
-        self._file: int | None = None
-        self._has_failed = False
-        self._size = 0
+        self._parent = os.getppid()
+        self._first_rank = identity.rank()
+        self._file: OwnFile | None = None
+        self._complete_at: int | None = None  # the offset of the start record's `complete`
         self._counts: dict[Key, tuple[int, int]] = {}  # each with its offset in the file
+        self._has_failed = self._has_ended = False
+        self._failure: str | None = None
+        host = re.sub(r"[^\w.-]", "_", platform.node(), flags=re.ASCII)
+        rank = "" if self._first_rank.number is None else f"-rank{self._first_rank.number}"
+        self.path = os.path.join(folder, f"{host}{rank}-pid{os.getpid()}-{self._process}{SUFFIX}")
 
     def open(self) -> None:
-        if self._file is None and not self._has_failed:
-            try:
-                self._create()
-            except OSError as error:
-                self._give_up(error)
+        self._attempt(lambda _: None)
 
     def add(self, finding: Finding) -> None:
-        self.open()
-        if self._file is not None:
-            try:
-                self._count(self._file, finding)
-            except OSError as error:
-                self._give_up(error)
+        self._attempt(partial(self._count, finding))
+
+    def end(self, ending: Ending) -> None:
+        """A worker that has had nothing to say leaves no file, unless it has become a rank."""
+        if not self._has_ended and (self._file is not None or self._has_own_rank()):
+            self._has_ended = True
+            stack = [frame._asdict() for frame in ending.stack]
+            fields = {"timestamp": time.time(), "status": ending.status, "exception": ending.exception, "stack": stack}
+            self._attempt(lambda file: file.append(self._record("end", **self._standing(), **fields) + b"\n"))
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(OSError):
-                os.close(file)
+        if self._file is not None:
+            self._file.close()
 
-    def _create(self) -> None:
-        host, rank = re.sub(r"[^\w.-]", "_", platform.node(), flags=re.ASCII), _rank()
-        name = f"{host}{'' if rank is None else f'-rank{rank}'}-pid{os.getpid()}-{self._process}{SUFFIX}"
+    def take_failure(self) -> str | None:
+        """Why writing has stopped. It is given out once."""
+        failure, self._failure = self._failure, None
+        return failure
+
+    def origin(self) -> dict[str, Any]:
+        """The fields of every record that are fixed for the life of the process."""
+        return {"host": platform.node(), "pid": os.getpid(), "process": self._process}
+
+    def _attempt(self, write: Callable[[OwnFile], object]) -> None:
+        if self._has_failed:
+            return
+        try:
+            write(self._file or self._create())
+        except OSError as error:
+            if is_interruption(error):
+                raise
+            self._has_failed, self._failure = True, str(error)
+            self._mark_incomplete()
+            self.close()
+
+    def _create(self) -> OwnFile:
         os.makedirs(self.folder, exist_ok=True)
-        self._file = os.open(os.path.join(self.folder, name), _CREATE, 0o666)
+        file = OwnFile(self.path)
         start = self._record(
             "start",
             safetensorops=sys.modules["safetensorops"].__version__,
             torch=str(getattr(sys.modules.get("torch"), "__version__", "")),
             settings=os.environ.get(settings.VARIABLE, ""),
+            **self._standing(),
         )
-        self._append(self._file, start + b"\n")
+        self._complete_at = _append_with_slot(file, start, "complete", True)
+        self._file = file
+        return file
 
-    def _count(self, file: int, finding: Finding) -> None:
+    def _count(self, finding: Finding, file: OwnFile) -> None:
         key = key_of(finding)
         if key in self._counts:
             count, offset = self._counts[key]
-            _write_at(file, offset, _padded(count + 1))
             self._counts[key] = count + 1, offset
+            file.overwrite(offset, _padded(count + 1))
             return
-        fields = asdict(finding)
+        fields = {**fields_of(finding), "fingerprint": fingerprint(finding)}
         del fields["count"]
-        opening = self._record("finding", **fields).removesuffix(b"}") + b', "count": '
-        offset = self._size + len(opening)
-        self._append(file, opening + _padded(1) + _ENDING)
-        self._counts[key] = 1, offset
-        os.fsync(file)  # the call that comes next may take the whole machine down
+        self._counts[key] = 1, _append_with_slot(file, self._record("finding", **fields), "count", 1)
+        file.sync()  # the call that comes next may take the whole machine down
+
+    def _mark_incomplete(self) -> None:
+        """Neither way needs room on the disk, and the second needs no descriptor."""
+        if self._file is not None and self._complete_at is not None:
+            with tolerating(OSError):
+                self._file.overwrite(self._complete_at, _padded(False))
+                return
+        with tolerating(OSError):
+            if not os.path.exists(self.path) and sys.platform == "linux":
+                os.mknod(self.path, 0o666)
+            os.rename(self.path, self.path.removesuffix(SUFFIX) + INCOMPLETE_SUFFIX)
+
+    def _has_own_rank(self) -> bool:
+        return identity.rank() not in (self._first_rank, identity.Rank())
+
+    def _standing(self) -> dict[str, Any]:
+        is_worker = identity.is_worker() and not self._has_own_rank()
+        return {"ppid": self._parent, "rank_source": identity.rank().source, "worker": is_worker}
 
     def _record(self, kind: str, **fields: Any) -> bytes:
-        origin = {
-            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            "host": platform.node(),
-            "rank": _rank(),
-            "pid": os.getpid(),
-            "process": self._process,
-        }
-        return json.dumps({"version": VERSION, "kind": kind, **origin, **fields}).encode("ascii")
-
-    def _append(self, file: int, line: bytes) -> None:
-        _write_at(file, self._size, line)
-        self._size += len(line)
-
-    def _give_up(self, error: OSError) -> None:
-        self._has_failed = True
-        self.close()
-        # Not through `warnings`, which a filter can turn into an exception.
-        logger.warning("%s: cannot write to %s (%s); the job goes on without its report", VARIABLE, self.folder, error)
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        opening = {"version": VERSION, "kind": kind, "time": now, "rank": identity.rank().number}
+        return json.dumps({**opening, **self.origin(), **fields}).encode("ascii")
 
 
-def _padded(count: int) -> bytes:
-    return b"%-*d" % (_COUNT_WIDTH, count)
+def _append_with_slot(file: OwnFile, record: bytes, name: str, value: int) -> int:
+    """Write a record with one more field, which can be overwritten later at the offset that is returned."""
+    opening = record.removesuffix(b"}") + f', "{name}": '.encode()
+    return file.append(opening + _padded(value) + b"}\n") + len(opening)
 
 
-def _write_at(file: int, offset: int, data: bytes) -> None:
-    os.lseek(file, offset, os.SEEK_SET)
-    while data:
-        data = data[os.write(file, data) :]
-
-
-def _rank() -> int | None:
-    """A scheduler's number comes last: it counts launchers where each of its tasks starts several ranks."""
-    for claim in (os.environ.get("RANK"), _rank_in_process_group(), *map(os.environ.get, _SCHEDULER_RANKS)):
-        if claim is not None and claim.strip().isdecimal():
-            return int(claim)
-    return None
-
-
-def _rank_in_process_group() -> str | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
-    return str(distributed.get_rank())
+def _padded(value: int) -> bytes:
+    return json.dumps(value).ljust(_SLOT_WIDTH).encode()

@@ -1,0 +1,121 @@
+"""Telling new findings from those in an earlier `report --json`, whatever lines and checkouts have moved."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensorops._findings import Finding, Key, key_of
+from safetensorops._findings.reports import VERSION, records
+from safetensorops._findings.reports.reader import Merged
+
+
+class Known(NamedTuple):
+    finding: Finding
+    fingerprint: str | None
+    knows_callers: bool
+    """The first release did not, so one of its findings stands for every caller of its line."""
+
+
+def read(path: Path) -> list[Known]:
+    """Raises OSError, or ValueError with the reason why this is no baseline."""
+    data = path.read_bytes()
+    if not data.strip():
+        raise ValueError("it is empty")
+    try:
+        document = records.decode(data.decode(json.detect_encoding(data)).rstrip("\0\x1a\r\n"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not one whole JSON object ({error})") from None
+    if not isinstance(document, dict) or not isinstance(document.get("findings"), list):
+        raise ValueError("it has no list of findings")
+    if document.get("version") != VERSION:
+        raise ValueError(f"its format is version {document.get('version')!r:.40}, not {VERSION}")
+    return [_known(number, record) for number, record in enumerate(document["findings"], 1)]
+
+
+def _known(number: int, record: Any) -> Known:
+    try:
+        records.check(record, records.FINDING)
+        return Known(records.finding_in(record), record.get("fingerprint"), "caller" in record)
+    except ValueError as error:
+        raise ValueError(f"finding {number} {error}") from None
+
+
+def new_among(entries: Sequence[Merged], baseline: Sequence[Known]) -> set[Key]:
+    """Each known finding accounts for one present finding, so a second copy of a known line is new."""
+    present = [Known(entry.finding, entry.fingerprint, True) for entry in entries]
+    kin: defaultdict[Hashable, tuple[list[Known], list[Known]]] = defaultdict(lambda: ([], []))
+    for side, findings in enumerate((baseline, present)):
+        for each in findings:
+            kin[each.finding.rule, each.finding.repaired, _file_name(each.finding.file)][side].append(each)
+    return {key_of(each.finding) for earlier, now in kin.values() for each in _unmatched(earlier, now)}
+
+
+def _unmatched(earlier: list[Known], now: list[Known]) -> list[Known]:
+    for is_same in _LIKENESSES:
+        for old in earlier.copy():
+            match = next((new for new in now if _may_be_same(old, new) and is_same(old, new)), None)
+            if match is not None:
+                earlier.remove(old)
+                now = [new for new in now if new is not match and not _is_covered(new, old, match)]
+    return now
+
+
+def _may_be_same(old: Known, new: Known) -> bool:
+    if old.fingerprint and new.fingerprint and old.fingerprint != new.fingerprint:
+        return False
+    return not old.knows_callers or _callers_file(old.finding) == _callers_file(new.finding)
+
+
+def _is_covered(new: Known, old: Known, match: Known) -> bool:
+    return not old.knows_callers and (new.finding.file, new.finding.line) == (match.finding.file, match.finding.line)
+
+
+def _equal_in(*aspects: Callable[[Known], object]) -> Callable[[Known, Known], bool]:
+    return lambda old, new: all(aspect(old) == aspect(new) is not None for aspect in aspects)
+
+
+def _source(known: Known) -> str | None:
+    return known.fingerprint
+
+
+def _functions(known: Known) -> list[str]:
+    return [frame.function for frame in known.finding.stack[-2:]]
+
+
+def _line(known: Known) -> int:
+    return known.finding.line
+
+
+def _operation(known: Known) -> str:
+    return known.finding.operation
+
+
+def _message(known: Known) -> str:
+    return known.finding.message
+
+
+_LIKENESSES = (
+    _equal_in(_source, _functions, _line),
+    _equal_in(_source, _functions),
+    _equal_in(_source),
+    # For findings without a fingerprint: those of the first release, and of code that is in no file.
+    _equal_in(_operation, _message, _line),
+    _equal_in(_operation, _message),
+    _equal_in(_operation),
+    _equal_in(_line),
+)
+"""The closest first, so that of two look-alikes it is the added one that is left over."""
+
+
+def _callers_file(finding: Finding) -> str | None:
+    return finding.caller and _file_name(finding.caller.rpartition(":")[0])
+
+
+def _file_name(path: str) -> str:
+    """Without its folder, which differs between checkouts, or a cell's number, which differs between runs."""
+    return re.sub(r".*[/\\]|(?<=^Cell) In\[\d+\]", "", path)

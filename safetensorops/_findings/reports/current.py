@@ -1,0 +1,89 @@
+"""This process's report, which follows the variable and is renewed at a fork."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from safetensorops._findings import Finding
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._findings.reports import VARIABLE, ending, identity
+from safetensorops._findings.reports.writer import Writer
+
+logger = logging.getLogger("safetensorops")
+
+_lock = threading.RLock()  # re-entrant for signal handlers
+_writer: Writer | None = None
+_setting = ""
+_awaits_end_of: int | None = None
+
+on_new_writer: Callable[[Writer | None], None] = lambda _: None  # noqa: E731
+"""Tells the crash handler where to write."""
+
+
+def begin() -> None:
+    """Open the report file: a clean run then leaves proof that it was guarded, and a bad folder shows at once."""
+    with _lock:
+        writer = _follow_variable()
+        if writer is not None and not identity.is_worker():  # these come and go by the thousand
+            writer.open()
+        complaint = _complaint(writer)
+    if complaint is not None:
+        complaint()
+
+
+def add(finding: Finding) -> Callable[[], None] | None:
+    """Returns something to call if the user must be told that this has failed."""
+    with _lock:
+        writer = _follow_variable()
+        if writer is not None:
+            writer.add(finding)
+        return _complaint(writer)
+
+
+def renew() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _writer is not None:
+        _replace_writer(_writer.folder)
+
+
+def _follow_variable() -> Writer | None:
+    global _setting
+    setting = os.environ.get(VARIABLE, "").strip()
+    if setting != _setting:
+        if setting and not os.path.isabs(setting):
+            with tolerating(OSError):  # the working directory may have been deleted
+                # For children too, which may start in another directory.
+                setting = os.environ[VARIABLE] = os.path.abspath(os.path.expanduser(setting))
+        _replace_writer(setting)
+        _setting = setting
+    return _writer
+
+
+def _replace_writer(folder: str) -> None:
+    global _writer, _awaits_end_of
+    previous, _writer = _writer, Writer(folder) if folder else None
+    if previous is not None:
+        previous.close()
+    on_new_writer(_writer)
+    if _awaits_end_of != os.getpid():
+        _awaits_end_of = os.getpid()
+        ending.call_at_end(_end)
+
+
+def _end(how: ending.Ending) -> None:
+    with _lock:
+        if _writer is not None:
+            _writer.end(how)
+
+
+def _complaint(writer: Writer | None) -> Callable[[], None] | None:
+    if writer is None or (failure := writer.take_failure()) is None:
+        return None
+    # Not through `warnings`, which a filter can turn into an exception.
+    text = "%s: cannot write to %s (%s); the job goes on without its report"
+    return partial(logger.warning, text, VARIABLE, writer.folder, failure)
