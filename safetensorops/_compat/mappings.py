@@ -10,6 +10,8 @@ from typing import NamedTuple
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from safetensorops._findings.interruptions import tolerating
+
 _PROCESS = "/proc/self"
 _MOST_NOTES = 4096
 # The top byte of a page's entry in pagemap: present 0x80, swapped 0x40, and still the file's own page 0x20.
@@ -97,12 +99,10 @@ def of(file: os.stat_result) -> list[Mapping]:
 def may_be_edited(address: int, length: int) -> bool:
     """Whether some of these pages of a private mapping have been written, and so differ from the file."""
     pages = length // mmap.PAGESIZE
-    try:
-        with open(f"{_PROCESS}/pagemap", "rb", buffering=0) as table:
-            entries = os.pread(table.fileno(), pages * 8, address // mmap.PAGESIZE * 8)
-    except OSError:
-        return True
-    return len(entries) < pages * 8 or bool(entries[7::8].translate(None, _UNEDITED))
+    with tolerating(OSError), open(f"{_PROCESS}/pagemap", "rb", buffering=0) as table:
+        entries = os.pread(table.fileno(), pages * 8, address // mmap.PAGESIZE * 8)
+        return len(entries) < pages * 8 or bool(entries[7::8].translate(None, _UNEDITED))
+    return True
 
 
 def whole_pages(length: int) -> int:
@@ -132,10 +132,9 @@ def _remember(rows: list[_Row]) -> set[int]:
 def _is_on_device_of(row: _Row, file: os.stat_result) -> bool:
     if os.makedev(*(int(number, 16) for number in row.device.split(b":"))) == file.st_dev:
         return True
-    try:  # btrfs and overlayfs give another device here than they do to stat
+    with tolerating(OSError):  # btrfs and overlayfs give another device here than they do to stat
         return os.path.samestat(os.stat(row.path), file)
-    except OSError:
-        return False
+    return False
 
 
 def _parse(row: _Row) -> Mapping:

@@ -9,7 +9,6 @@ import sys
 import threading
 from bisect import bisect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,7 @@ from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import catalog, file_writers, mappings, storages
 from safetensorops._compat.mappings import Mapping
 from safetensorops._compat.tensors import storage_of
+from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import remapping
 from safetensorops._hooks import audit
 from safetensorops._hooks.triggers import given, watched
@@ -54,11 +54,8 @@ class _Truncation:
     is_told: bool = False
 
     def took_place(self) -> bool:
-        try:
-            now = os.stat(self.path)
-        except OSError:
-            return True
-        return (now.st_size, now.st_mtime_ns) != (self.before.st_size, self.before.st_mtime_ns)
+        now = _status(self.path)
+        return now is None or (now.st_size, now.st_mtime_ns) != (self.before.st_size, self.before.st_mtime_ns)
 
 
 # Old tensors that merely linger are no fault of the program, so the finding waits until one is used.
@@ -135,15 +132,13 @@ def _protect(path: Any, new_size: int | None, folder: int | None = None) -> None
         used = {mapping.start for mapping, _ in victims}
         found = [mapping for mapping in found if not mapping.is_shared or mapping.start in used]
         name = _full_name(path, folder)
-        try:
-            remapping.move(found, file.st_size, beside=os.path.dirname(name))
-        except OSError as error:
-            if victims:
-                MAPPED_CHECKPOINT.report(f"tensors are mapped from {name!r}, and {error.strerror}")
-            return
-    truncation = _Truncation(name, file, causes.here())
-    for _, storage in victims:
-        _rescued.put(storage, truncation)
+        obstacle = remapping.move(found, file.st_size, beside=os.path.dirname(name))
+    if obstacle is None:
+        truncation = _Truncation(name, file, causes.here())
+        for _, storage in victims:
+            _rescued.put(storage, truncation)
+    elif victims:
+        MAPPED_CHECKPOINT.report(f"tensors are mapped from {name!r}, and {obstacle}")
 
 
 def _would_suffer(mapping: Mapping, new_size: int | None) -> bool:
@@ -161,7 +156,7 @@ def _storages_beyond(offset: int, found: list[Mapping]) -> Iterator[tuple[Mappin
         storage = storage_of(value) if type(value) in kinds else None
         if storage is None or storage.device.type != "cpu" or storages.is_resizable(storage):
             continue
-        with suppress(RuntimeError):  # it has been marked as freed
+        with tolerating(RuntimeError):  # it has been marked as freed
             start, length = storage.data_ptr(), storage.nbytes()
             mapping = found[bisect(found, start, key=lambda mapping: mapping.start) - 1]
             if mapping.start <= start < mapping.stop and mapping.offset_of(start + length) > offset:
@@ -174,11 +169,10 @@ def _with_subclasses(kind: type) -> set[type]:
 
 def _status(path: Any, folder: int | None = None) -> os.stat_result | None:
     """None for anything but an existing regular file. The call itself has its say on a bad path."""
-    try:
+    with tolerating(OSError, TypeError, ValueError, OverflowError):
         file = os.stat(path, dir_fd=folder)
-    except (OSError, TypeError, ValueError, OverflowError):
-        return None
-    return file if stat.S_ISREG(file.st_mode) else None
+        return file if stat.S_ISREG(file.st_mode) else None
+    return None
 
 
 def _full_name(path: Any, folder: int | None) -> str:

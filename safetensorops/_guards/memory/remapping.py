@@ -9,11 +9,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from safetensorops._compat import mappings, raw_memory
 from safetensorops._compat.mappings import Mapping
+from safetensorops._findings.interruptions import tolerating
 
 _PIECE = 4 << 20  # bytes moved at a time: what another thread writes to a piece while it is copied would be lost
 
@@ -26,18 +26,18 @@ class _Piece(NamedTuple):
     """Equal for pieces that hold the same bytes. Lazy loaders map the whole file once for each tensor."""
 
 
-def move(found: list[Mapping], file_size: int, beside: str) -> None:
-    """Afterwards, nothing that is done to the file shows in these mappings. Raises OSError if there is no room."""
+def move(found: list[Mapping], file_size: int, beside: str) -> str | None:
+    """Afterwards, nothing that is done to the file shows in these mappings. Says why if they could not be moved."""
     size = sum({piece.contents: piece.length for piece in _pieces(found, file_size)}.values())
     if size == 0:
-        return
+        return None
     places, progress = _folders(beside), {mapping.start: mapping.start for mapping in found}
     for folder in places:
-        with suppress(OSError):  # a quota, say: what is left goes to the next folder
+        with tolerating(OSError):  # a quota, say: what is left goes to the next folder
             if _room_in(folder) >= size + file_size:  # the new contents of the file may need the same disk
                 _move_into(folder, found, file_size, progress)
-                return
-    raise OSError(errno.ENOSPC, f"none of {', '.join(places)} can take a copy of {size:,} bytes")
+                return None
+    return f"none of {', '.join(places)} can take a copy of {size:,} bytes"
 
 
 def _pieces(found: list[Mapping], file_size: int) -> Iterator[_Piece]:
@@ -87,8 +87,6 @@ def _is_in_memory(folder: str) -> bool:
 
 
 def _read(path: str) -> str:
-    try:
-        with open(path, encoding="latin-1") as file:
-            return file.read()
-    except OSError:
-        return ""
+    with tolerating(OSError), open(path, encoding="latin-1") as file:
+        return file.read()
+    return ""
