@@ -7,6 +7,7 @@ from safetensorops._findings import Finding, UnsafeOperationError, UnsafeOperati
 from safetensorops._findings.reporting import findings
 from safetensorops._findings.subscribers import subscribe
 from safetensorops._runtime.activation import drain, install, is_installed, uninstall
+from safetensorops._runtime.precondition import precondition
 from safetensorops._runtime.scope import guard
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "guard",
     "install",
     "is_installed",
+    "precondition",
     "subscribe",
     "uninstall",
 ]

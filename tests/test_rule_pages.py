@@ -8,6 +8,7 @@ import torch
 
 from safetensorops import _hooks
 from safetensorops._runtime import engine
+from tests import rule_pages
 from tests.cases import all_cases
 from tests.isolation import ROOT, isolated
 
@@ -48,14 +49,14 @@ def test_every_page_has_a_rule():
 
 
 @by_rule
-def test_page_gives_the_tier(name):
-    assert f"| {'strict' if engine.RULES[name].strict else 'default'} |" in page(name)
+def test_page_says_what_the_rule_says(name):
+    assert page(name) == rule_pages.page_of(engine.RULES[name], page(name)), "run python -m tests.rule_pages"
 
 
 @by_rule
 def test_rule_has_a_hazard_and_a_lookalike(name):
-    if example(name, "Wrong")[1] or engine.RULES[name].unneeded():
-        pytest.skip("it has tests of its own, on the simulated device or with its gate forced on")
+    if example(name, "Wrong")[1] or engine.RULES[name].unneeded() or not engine.RULES[name].guards:
+        pytest.skip("it has tests of its own: on the simulated device, with its gate forced on, or by route")
     kinds = {case.kind for case in all_cases() if name in case.rules}
     assert "lookalike" in kinds and kinds & {"refused", "repaired"}
 
@@ -70,6 +71,7 @@ def test_wrong_example_is_found(name):
         assert (ending.outcome, isolated(partial(run_example, example(name, "Wrong")[0])).outcome) == ("ok", "wrong")
         return
     assert ending.outcome in {"ok", "raised"}, ending.detail
+    name = "attention-shapes" if name == "cpp-callers" else name  # it only widens the others
     assert [(finding.rule, finding.file) for finding in ending.findings] == [(name, "example.py")], ending.detail
 
 

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
-from safetensorops._hooks.handlers import raw_attribute
-from safetensorops._runtime import engine
+from safetensorops._hooks.handlers import find_target, raw_attribute
+from safetensorops._runtime import engine, plans
 from tests.core.support import needs_native
 
 pytestmark = [needs_native, pytest.mark.filterwarnings("ignore")]
@@ -238,7 +238,11 @@ def torchs_own_error_has_no_further_frames():
 
 
 def targets():
-    return [hook.target for hook in engine.hooks_for(frozenset(engine.RULES))]
+    return [
+        find_target(target.path)
+        for target, _ in plans.Plan(engine.members(frozenset(engine.RULES))).targets
+        if find_target(target.path)
+    ]
 
 
 def callables():

@@ -3,68 +3,86 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from safetensorops import _hooks
 from safetensorops._compat import dynamo
-from safetensorops._compat.tensors import TorchFunctionDisabled, is_tracing
-from safetensorops._findings import UnsafeOperationError, UnsafeOperationWarning
+from safetensorops._compat.private import MissingApiError
+from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.tensors import is_jit_tracing
+from safetensorops._findings import UnsafeOperationError
 from safetensorops._findings.context import policy_of
+from safetensorops._findings.interruptions import is_interruption
 from safetensorops._findings.reporting import logger
 
 bugs: dict[str, str] = {}
 """The first internal error of each rule. The tests fail unless this stays empty."""
 
+disabled: dict[str, str] = {}
+"""The rules that have met a missing API, and which."""
 
-def contain(
-    rule: str, check: Callable[..., Any], *, even_if_off: bool = False, bare: bool = False
-) -> Callable[..., Any]:
-    """Wrap `check` as `run(args, kwargs, *leading)`, which calls `check(*leading, *args, **kwargs)`.
 
-    A refusal is returned, not raised, so that its traceback ends at the user's line.
-    A bare check is spared the unpacking and the switch, and cannot refuse.
-    """
+def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) -> Callable[..., Any]:
+    """Wrap a check. A refusal is returned, not raised, so that its traceback ends at the user's line."""
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any], *leading: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         # Under torch.jit.trace, even reading a size would be recorded.
-        if is_tracing() or (not even_if_off and policy_of(rule) == "off"):
+        if is_jit_tracing() or (not even_if_off and policy_of(rule) == "off") or rule in disabled:
             return None
         try:
-            with TorchFunctionDisabled():
-                return check(*leading, *args, **kwargs)
-        except (UnsafeOperationError, UnsafeOperationWarning) as refusal:
+            with without_torch_function():
+                return check(*arguments)
+        except UnsafeOperationError as refusal:
             return refusal.with_traceback(None)
         except Exception as error:
-            if not _does_not_bind(error):
-                _log_bug(rule, error)
-            return None
+            return _absorb(rule, error)
+
+    return dynamo.skipped_with_callees(run)
+
+
+def contain_bare(rule: str, check: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a check that is spared the switch, and cannot refuse."""
 
     def run_bare(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> None:
-        if policy_of(rule) != "off" and not is_tracing():
+        if policy_of(rule) != "off" and not is_jit_tracing():
             try:
                 check(args, kwargs, result)
             except Exception as error:
-                _log_bug(rule, error)
+                _absorb(rule, error)
 
-    return dynamo.skip(run_bare if bare else run, and_callees=True)
-
-
-def _does_not_bind(error: Exception) -> bool:
-    """Whether the arguments did not fit the check's signature. Torch will have its own say on those."""
-    return isinstance(error, TypeError) and error.__traceback__ is not None and error.__traceback__.tb_next is None
+    return dynamo.skipped_with_callees(run_bare)
 
 
-def _log_bug(rule: str, error: Exception) -> None:
-    if rule in bugs:
-        return
-    bugs[rule] = repr(error)
-    try:
-        logger.error(
-            "a check of rule %s failed on torch %s and the call went ahead; please report this",
-            rule,
-            torch.__version__,
-            exc_info=error,
-        )
-    except RecursionError:  # the user's stack is all but full
-        del bugs[rule]
+def afterwards(action: Callable[[], object]) -> None:
+    """Run other people's code, such as log handlers, once the check has ended."""
+    _hooks.afterwards(partial(_run_uncompiled, action))
+
+
+@dynamo.skipped_with_callees
+def _run_uncompiled(action: Callable[[], object]) -> None:
+    action()
+
+
+def _absorb(rule: str, error: Exception) -> None:
+    if is_interruption(error):
+        raise error
+    if isinstance(error, MissingApiError):
+        if rule not in disabled:
+            disabled[rule] = str(error)
+            afterwards(partial(logger.warning, "safetensorops has turned off %s: %s", rule, str(error)))
+    elif rule not in bugs and not _is_stack_full(error):
+        bugs[rule] = repr(error)
+        whom = "its author" if "/" in rule else "us"
+        message = f"a check of rule %s failed on torch %s and the call went ahead; please report this to {whom}"
+        afterwards(partial(logger.error, message, rule, torch.__version__, exc_info=error))
+
+
+def _is_stack_full(error: Exception) -> bool:
+    """Whether the user's own frames, rather than the check's, have used up the stack."""
+    depth, entry = 0, error.__traceback__
+    while entry is not None:
+        depth, entry = depth + 1, entry.tb_next
+    return isinstance(error, RecursionError) and depth < 50

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking.integers import as_integer, as_integers
-from safetensorops._compat import storage_flags, storages
-from safetensorops._compat.tensors import unobserved, unversioned
+from safetensorops._compat import storage_flags
+from safetensorops._compat.switches import unobserved, unversioned
 
 _SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
 
@@ -54,7 +54,7 @@ class Geometry(NamedTuple):
     def impose(self, tensor: Tensor, storage: UntypedStorage) -> None:
         """Give `tensor` this geometry on `storage`, and leave its version and its graph alone."""
         nbytes = storage.nbytes()
-        storage_flags.unmark(storages.address(storage))
+        storage_flags.unmark(storage)
         with unobserved(), unversioned():
             tensor.set_(storage, self.offset, self.sizes, self.strides)
             if storage.nbytes() != nbytes:  # it had been freed on purpose, and set_ has regrown it

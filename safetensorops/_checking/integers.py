@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat.tensors import is_real, unobserved
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import storage_of
+from safetensorops._findings.interruptions import tolerating
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
@@ -20,13 +22,17 @@ def as_integer(value: Any) -> int | None:
         return value
     if isinstance(value, torch.SymInt):
         return None
-    try:
-        if not isinstance(value, Tensor):
-            return operator.index(value)
-        with unobserved():
-            return operator.index(value) if is_real(value) and value.is_cpu else None
-    except TypeError:
-        return None
+    if isinstance(value, Tensor):
+        storage = storage_of(value)
+        if (
+            storage is None
+            or not value.is_cpu
+            or (value.storage_offset() + 1) * value.element_size() > storage.nbytes()
+        ):
+            return None
+    with tolerating(TypeError), unobserved():
+        return operator.index(value)
+    return None
 
 
 def as_integers(values: Any) -> tuple[int, ...] | None:

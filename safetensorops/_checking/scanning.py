@@ -16,7 +16,17 @@ from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.rule import Check, Rule
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import context
-from safetensorops._hooks.triggers import ALWAYS, Trigger, on_device, on_host
+from safetensorops._hooks import AddressSet
+from safetensorops._hooks.positional import on_device, on_host
+from safetensorops._hooks.triggers import ALWAYS, Trigger
+
+READING_DEVICES = AddressSet()
+"""Has a member, for triggers to see, while `device-values` is on."""
+
+
+def _tell_triggers(is_on: bool) -> None:
+    (READING_DEVICES.add if is_on else READING_DEVICES.discard)(id(READING_DEVICES))
+
 
 DEVICE_VALUES = Rule(
     "device-values",
@@ -25,6 +35,7 @@ DEVICE_VALUES = Rule(
     "on a device waits for all the work that is queued there. This rule applies the same checks on devices.",
     remedy="correct the values before the call",
     strict=True,
+    on_switch=_tell_triggers,
 )
 
 UNREADABLE: list[Callable[[Tensor], object]] = []

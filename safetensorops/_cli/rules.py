@@ -44,13 +44,15 @@ def tier(rule: Rule) -> str:
 
 
 def _explained(rule: Rule) -> str:
-    targets = list(dict.fromkeys(target for guard in rule.guards for target in guard.targets))
+    targets = list(dict.fromkeys(str(target) for guard in rule.guards for target in guard.targets))
     more = f" and {len(targets) - _TARGETS_SHOWN} more" if len(targets) > _TARGETS_SHOWN else ""
     paragraphs = [
         f"{rule.name} ({tier(rule)} tier): {rule.summary}",
         rule.explanation,
         f"Remedy: {rule.remedy}.",
-        f"Hooks: {', '.join(targets[:_TARGETS_SHOWN])}{more}.",
+        f"Hooks: {', '.join(targets[:_TARGETS_SHOWN]) or 'those of the rules that it widens'}{more}.",
         f"To turn it off: SAFETENSOROPS={rule.name}=off",
     ]
-    return "\n\n".join(textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False) for paragraph in paragraphs)
+    return "\n\n".join(
+        textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False) for paragraph in paragraphs if paragraph
+    )

@@ -13,13 +13,15 @@ import torch
 import safetensorops
 from safetensorops import UnsafeOperationError, _hooks
 from safetensorops._checking import containment
+from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks import wrapped
-from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target
+from safetensorops._hooks.handlers import Handler, Target
 from safetensorops._hooks.triggers import ALWAYS
-from safetensorops._runtime import engine
+from safetensorops._runtime import engine, plans
 
 _MOST_ARGUMENTS = 3
+_MOST_HOOKS = 200
 
 
 class HookTrial(NamedTuple):
@@ -35,38 +37,39 @@ class _Intercepted(BaseException):
 
 def try_hooks(rule: str) -> HookTrial:
     """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
-    probe = Handler(ALWAYS, lambda args, kwargs: _Intercepted(), Stage.BEFORE, Outcome.ANY)
-    hooks = [Hook(target, [probe, *handlers]) for target, handlers in engine.hooks_for(frozenset([rule]))]
-    calls = [(hook.target.path, _ways_to_call(hook.target)) for hook in hooks]
-    _hooks.activate(_hooks.prepare(hooks))
+    plan = plans.Plan(engine.members(frozenset([rule])), first=Handler(ALWAYS, lambda args, kwargs: _Intercepted()))
+    plans.activate(plan)
     try:
+        calls = [(target.path, _ways_to_call(target)) for target in _sample(plan)]
         silent = [path for path, ways in calls if ways and not any(map(_is_intercepted, ways))]
     finally:
-        _hooks.activate(_hooks.prepare(()))
+        plans.activate(None)
     untried = sum(not ways for _, ways in calls)
     return HookTrial(len(calls) - len(silent) - untried, silent, untried)
+
+
+def _sample(plan: plans.Plan) -> list[Target]:
+    """A rule on every operator has thousands of hooks, all of a few kinds."""
+    targets = plan.targets[:: len(plan.targets) // _MOST_HOOKS + 1] + plan.other_than_operators()
+    return list({target.path: target for target, key in targets if plan.hook_for(key).handlers}.values())
 
 
 def _ways_to_call(target: Target) -> list[Callable[[], object]]:
     is_native = _hooks.backend().is_native and target.native is not None
     if not is_native and not wrapped.can_patch(target):
         return []
-    subject = target.owner
+    function, subjects = target.native if is_native else getattr(target.owner, target.attribute), []
     if hasattr(target.native, "__objclass__"):  # Python checks the type of self before any hook runs
-        try:
-            subject = _specimen(target.owner)
-        except Exception:
+        with tolerating(Exception):
+            subjects.append(_specimen(target.owner or torch.Tensor))
+        if not subjects:
             return []
-    if hasattr(target.native, "__set__"):
-        return [lambda: setattr(subject, target.attribute, subject)]
-
-    def call(*arguments: None) -> object:
-        if is_native and subject is not target.owner:  # Tensor may override it in Python, as it does stft
-            return target.native(subject, *arguments)
-        return getattr(subject, target.attribute)(*arguments)
-
+        if hasattr(target.native, "__set__"):
+            return [lambda: setattr(subjects[0], target.attribute, subjects[0])]
+        if not is_native:
+            function = getattr(subjects.pop(), target.attribute)
     # It checks the number of arguments too, for some kinds of builtin.
-    return [partial(call, *[None] * number) for number in range(_MOST_ARGUMENTS + 1)]
+    return [partial(function, *subjects, *[None] * number) for number in range(_MOST_ARGUMENTS + 1)]
 
 
 def _specimen(kind: type) -> object:

@@ -9,25 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat import private
+from safetensorops._compat.switches import unobserved_with_grad
+from safetensorops._findings.interruptions import tolerating
 
 Node = Any
 RUN_BACKWARD = "torch._C._ImperativeEngine.run_backward"
 
-_private: Any = torch._C
-current_node: Callable[[], Node] = _private._current_autograd_node
+current_node: Callable[[], Node] = private.needed("torch._C._current_autograd_node")
+next_sequence_number: Callable[[], int] = private.needed("torch._C._autograd._get_sequence_nr")
+"""The nodes that this thread has made so far have lower ones. Each thread counts for itself."""
 
 
 def without_saved_tensors() -> str | None:
-    return None if hasattr(_private._autograd.SavedTensor, "data") else "this torch does not show saved tensors"
+    has_data = hasattr(private.optional("torch._C._autograd.SavedTensor"), "data")
+    return None if has_data else "this torch does not show saved tensors"
 
 
-def clock() -> int:
-    """Orders events against nodes: a node that this thread has already made has a lower `birth`."""
-    return int(_private._autograd._get_sequence_nr())
-
-
-def birth(node: Node) -> int:
+def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
 
 
@@ -38,7 +37,7 @@ def identity(tensor: Tensor) -> int:
 
 def accumulator_of(leaf: Tensor) -> Node:
     """The node that sums the leaf's gradients. If no graph holds one, it dies with the result."""
-    with unobserved(), torch.inference_mode(False), torch.enable_grad():
+    with unobserved_with_grad():
         return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
@@ -70,10 +69,9 @@ def saved_by(node: Node) -> list[Tensor]:
     found = []
     kind: Any = type(node)
     for name in _saved_names(kind):
-        try:
+        saved = None
+        with tolerating(RuntimeError):  # an earlier backward has released them
             saved = getattr(node, name)
-        except RuntimeError:  # an earlier backward has released them
-            continue
         found += [
             item.data
             for item in (saved if isinstance(saved, tuple) else [saved])
@@ -82,24 +80,27 @@ def saved_by(node: Node) -> list[Tensor]:
     return [value for value in found if isinstance(value, Tensor)]
 
 
-def before_nodes(nodes: Iterable[Node], check: Callable[[Node], None]) -> Callable[[object], None]:
-    """Call `check(node)` as backward reaches each node. Returns a function that undoes this."""
-    handles = [node.register_prehook(lambda _: check(current_node())) for node in nodes]
+def before_nodes(
+    nodes: Iterable[Node], check: Callable[[Node], None], at_end: Callable[[Callable[[], None]], object]
+) -> None:
+    """Call `check(node)` as backward reaches each node, until what is given to `at_end` is called."""
+    handles: list[Any] = []
 
-    def remove(_: object) -> None:
+    def remove() -> None:
         for handle in handles:
             handle.remove()
 
-    return remove
+    at_end(remove)
+    handles.extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
 
 
 def bump_versions(tensors: list[Tensor]) -> None:
     """Tell autograd that the values have changed in place."""
-    try:
-        torch.autograd.graph.increment_version(tensors)
-    except TypeError:  # older releases take one at a time
-        for tensor in tensors:
-            torch.autograd.graph.increment_version(tensor)
+    with tolerating(TypeError):
+        return torch.autograd.graph.increment_version(tensors)
+    for tensor in tensors:  # older releases take one at a time
+        torch.autograd.graph.increment_version(tensor)
+    return None
 
 
 def without_version_bumps() -> str | None:

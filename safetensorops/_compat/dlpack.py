@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
+import datetime
+import struct
 import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from safetensorops._compat import raw_memory
+
 IMPORT = "torch._C._from_dlpack"
+CAPSULE = type(datetime.datetime_CAPI)
 
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint8 * 4),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-    )
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
-    )
-
-
-# Prototypes of our own: the attributes of ctypes.pythonapi are shared with every other library.
-_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_TENSOR = struct.Struct("PiiiIPP")  # a DLTensor: data, the device's type and index, ndim, dtype, sizes, strides
+_VERSIONED = struct.Struct("IIPPQ")  # what precedes it from DLPack 1.0 on; the major version comes first
 
 
 class Described(NamedTuple):
@@ -48,18 +26,17 @@ class Described(NamedTuple):
 
 def describe(capsule: Any) -> Described | None:
     """None for anything but an unused capsule, of a known version, with explicit strides."""
-    if type(capsule).__name__ != "PyCapsule":
+    if type(capsule) is not CAPSULE:
         return None
-    if _is_valid(capsule, b"dltensor"):
-        tensor = _Tensor.from_address(_pointer(capsule, b"dltensor"))
-    elif _is_valid(capsule, b"dltensor_versioned"):
-        managed = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
-        if managed.major != 1:
+    if (address := raw_memory.capsule_pointer(capsule, b"dltensor")) is None:
+        address = raw_memory.capsule_pointer(capsule, b"dltensor_versioned")
+        if address is None or _VERSIONED.unpack(raw_memory.read(address, _VERSIONED.size))[0] != 1:
             return None
-        tensor = managed.tensor
-    else:
+        address += _VERSIONED.size
+    *_, ndim, _, sizes, strides = _TENSOR.unpack(raw_memory.read(address, _TENSOR.size))
+    if not strides:
         return None
-    return Described(tensor.shape[: tensor.ndim], tensor.strides[: tensor.ndim]) if tensor.strides else None
+    return Described(*(list(struct.unpack(f"{ndim}q", raw_memory.read(at, 8 * ndim))) for at in (sizes, strides)))
 
 
 def producer() -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar, cast
 
+from safetensorops._compat import private
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _eval_frame: Any = None
@@ -14,7 +16,7 @@ _is_compiling: Callable[[], bool]
 _skipped: dict[CodeType, bool] = {}  # whether the callees are skipped too
 
 
-def is_tracing() -> bool:
+def is_dynamo_tracing() -> bool:
     """True only in the eyes of torch.compile, while it traces the caller."""
     return _attach() and _is_compiling()
 
@@ -29,7 +31,7 @@ def skip(function: Function, *, and_callees: bool) -> Function:
         _skipped[code] = and_callees
         if is_attached:
             _mark(code, and_callees)
-    if and_callees and not hasattr(_eval_frame, "set_code_exec_strategy"):
+    if and_callees and not _has_strategies():
         return cast(Function, _with_compiler_paused(function))
     return function
 
@@ -44,7 +46,7 @@ def skip_as_soon_as_possible() -> None:
 
 def _with_compiler_paused(function: Callable[..., Any]) -> Callable[..., Any]:
     def paused(*args: Any, **kwargs: Any) -> Any:
-        if _eval_frame is None:
+        if not hasattr(_eval_frame, "set_eval_frame"):
             return function(*args, **kwargs)
         compiler = _eval_frame.set_eval_frame(None)
         try:
@@ -59,10 +61,11 @@ def _attach() -> bool:
     """Whether torch is imported. The first time that it is, catch up on what was to be skipped."""
     global _eval_frame, _is_compiling
     if _eval_frame is None and "torch" in sys.modules:
-        import torch
+        import torch  # noqa: F401  # to wait, if another thread is importing it
 
-        _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", torch._utils.is_compiling)
-        _eval_frame = torch._C._dynamo.eval_frame
+        older = private.optional("torch._utils.is_compiling", lambda: False)
+        _is_compiling = private.optional("torch.compiler.is_dynamo_compiling", older)
+        _eval_frame = private.optional("torch._C._dynamo.eval_frame", object())
         for code, and_callees in _skipped.copy().items():
             _mark(code, and_callees)
     return _eval_frame is not None
@@ -72,8 +75,12 @@ def _attach() -> bool:
 _attach._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _has_strategies() -> bool:
+    return all(hasattr(_eval_frame, name) for name in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy"))
+
+
 def _mark(code: CodeType, and_callees: bool) -> None:
-    if hasattr(_eval_frame, "set_code_exec_strategy"):
+    if _has_strategies():
         action = _eval_frame._FrameAction
         strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if and_callees else action.DEFAULT)
         _eval_frame.set_code_exec_strategy(code, strategy)
@@ -90,5 +97,5 @@ def skipped_with_callees(function: Function) -> Function:
     return skip(function, and_callees=True)
 
 
-skipped(is_tracing)
+skipped(is_dynamo_tracing)
 skipped(_attach)

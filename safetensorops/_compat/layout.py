@@ -6,30 +6,34 @@ and the result is compared with torch's own getters before it is used.
 
 from __future__ import annotations
 
-import ctypes
+import struct
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat import raw_memory
+from safetensorops._compat.private import MissingApiError
+from safetensorops._compat.raw_memory import word_at
+from safetensorops._compat.switches import unobserved, unobserved_with_grad
+from safetensorops._findings.interruptions import tolerating
 
 _WORD = 8
+_AUTOGRAD_META_BYTES = 176  # no more than it has
+_CONTEXT_BYTES = 5 * _WORD  # likewise
 _CPU_AND_META = [b"\x00\xff", b"\x0e\xff"]  # the type of each device, and an index of -1
 _DTYPE_NAMES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128 bool bfloat16 "
-    "uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
+    "uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 ).split()
 _SIGNED_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class UnknownLayoutError(Exception):
     pass
-
-
-def _word(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
 
 
 def _search(what: str, start: int, stop: int, matches: Callable[[int], bool]) -> int:
@@ -40,60 +44,164 @@ def _search(what: str, start: int, stop: int, matches: Callable[[int], bool]) ->
 
 
 def _search_value(what: str, address: int, value: int, start: int, stop: int) -> int:
-    return _search(what, start, stop, lambda offset: _word(address + offset) == value)
+    return _search(what, start, stop, lambda offset: word_at(address + offset) == value)
 
 
 def _borrowed() -> Tensor:
     return torch.frombuffer(bytearray(24), dtype=torch.int16)
 
 
-def find_offsets() -> dict[str, Any]:
-    """The arguments of the native core's `set_layout`."""
-    if ctypes.sizeof(ctypes.c_void_p) != _WORD:
+@cache
+def offsets() -> dict[str, int]:
+    """By the names of the fields in the native core's layout.h."""
+    if struct.calcsize("P") != _WORD:
         raise UnknownLayoutError("this is not a 64-bit process")
     with unobserved():
         tensor = torch.empty(1013, dtype=torch.int16, device="cpu").as_strided((3, 5, 2), (41, 7, 2), 211)
-        storage, borrowed = tensor.untyped_storage(), _borrowed().untyped_storage()
-        impl = tensor._cdata
-        offsets: dict[str, Any] = {
-            "tensor_impl": _search_value("the tensor", id(tensor), impl, 0, Tensor.__basicsize__),
-            "storage_impl": _search_value("the storage", id(storage), storage._cdata, 0, type(storage).__basicsize__),
-            "use_count": _WORD,  # after the table of virtual functions
-            "storage": _search_value("the tensor's storage", impl, storage._cdata, 0, 64),
-            "ndim": _search(
-                "the sizes", 0, 96, lambda at: [_word(impl + at + i * _WORD) for i in range(4)] == [3, 3, 5, 2]
-            ),
-            "nbytes": _search_value("the storage's size", storage._cdata, 2026, 0, 64),
-            "data": _search_value("the storage's memory", storage._cdata, storage.data_ptr(), 0, 64),
-        }
-        offsets["storage_offset"] = _search_value("the offset", impl, 211, offsets["ndim"], 176)
-        offsets["dtype"] = _search_value("numel", impl, 30, offsets["storage_offset"], 184) + _WORD
-        offsets["allocator"] = _search(
+        found = _in_storage(tensor.untyped_storage()) | _in_tensor(tensor)
+        found |= _in_loan("buffer_loan", found) | _in_loan("array_loan", found)
+        found["signed_integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _SIGNED_INTEGERS)
+    with unobserved_with_grad():
+        return found | _in_autograd_meta(found["autograd_meta"])
+
+
+@cache
+def without_offsets() -> str | None:
+    try:
+        offsets()
+    except (UnknownLayoutError, MissingApiError) as error:
+        return f"the tensors of this torch build cannot be read ({error})"
+    return None
+
+
+def _in_tensor(tensor: Tensor) -> dict[str, int]:
+    impl = tensor._cdata
+    storage = _search_value("the tensor's storage", impl, tensor.untyped_storage()._cdata, 0, 64)
+    ndim = _search("the sizes", 0, 96, lambda at: [word_at(impl + at + i * _WORD) for i in range(4)] == [3, 3, 5, 2])
+    storage_offset = _search_value("the offset", impl, 211, ndim, 176)
+    dtype = _search_value("numel", impl, 30, storage_offset, 184) + _WORD
+    plain = torch.empty(1, dtype=torch.complex64, device="cpu")
+    views = plain.view(1), plain.view(1), plain.conj()
+
+    def differs_by_a_key(at: int) -> bool:
+        one, other, conjugate = (word_at(view._cdata + at) for view in views)
+        return one == other and (one ^ conjugate).bit_count() == 1 and one.bit_count() > 3
+
+    return {
+        "tensor_impl": _search_value("the tensor", id(tensor), impl, 0, Tensor.__basicsize__),
+        "use_count": _WORD,  # after the table of virtual functions
+        "storage": storage,
+        "autograd_meta": storage + _WORD,
+        "ndim": ndim,
+        "storage_offset": storage_offset,
+        "dtype": dtype,
+        "keys": _search("the dispatch keys", dtype + _WORD, dtype + 4 * _WORD, differs_by_a_key),
+    }
+
+
+def _in_storage(storage: torch.UntypedStorage) -> dict[str, int]:
+    impl, borrowed, meta = storage._cdata, _borrowed().untyped_storage(), torch.UntypedStorage(1, device="meta")
+    nbytes = _search_value("the storage's size", impl, storage.nbytes(), 0, 64)
+    data = _search_value("the storage's memory", impl, storage.data_ptr(), 0, 64)
+    context = _search_value("the memory's context", impl, storage.data_ptr(), data + _WORD, data + 3 * _WORD)
+    return {
+        "storage_impl": _search_value("the storage", id(storage), impl, 0, type(storage).__basicsize__),
+        "nbytes": nbytes,
+        "resizable": nbytes + _WORD + 1,  # after the flag that says whether the size is symbolic
+        "data": data,
+        "context": context,
+        "deleter": 2 * data + 3 * _WORD - context,  # the other word of the unique_ptr
+        "allocator": _search(
             "the allocator",
-            offsets["nbytes"] + 2 * _WORD,  # past a word of flags and padding
-            offsets["nbytes"] + 5 * _WORD,
-            lambda at: _word(storage._cdata + at) > 1 << 32 and _word(borrowed._cdata + at) == 0,
-        )
-        meta = torch.UntypedStorage(1, device="meta")
-        offsets["device_type"] = _search(
+            nbytes + 2 * _WORD,  # past a word of flags and padding
+            nbytes + 5 * _WORD,
+            lambda at: word_at(impl + at) > 1 << 32 and word_at(borrowed._cdata + at) == 0,
+        ),
+        "device_type": _search(
             "the device",
-            offsets["nbytes"] - _WORD,  # it ends the data pointer, which comes just before the size
-            offsets["nbytes"],
-            lambda at: [ctypes.string_at(each._cdata + at, 2) for each in (storage, meta)] == _CPU_AND_META,
-        )
-        tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
-        return {
-            "tensor_type": tensor_type,
-            "storage_type": type(storage),
-            "itemsizes": _itemsizes(offsets["dtype"]),
-            "signed_integers": sum(1 << _dtype_index(dtype, offsets["dtype"]) for dtype in _SIGNED_INTEGERS),
-            **offsets,
-        }
+            nbytes - _WORD,  # it ends the data pointer, which comes just before the size
+            nbytes,
+            lambda at: [raw_memory.read(each._cdata + at, 2) for each in (storage, meta)] == _CPU_AND_META,
+        ),
+    }
+
+
+def _in_autograd_meta(at: int) -> dict[str, int]:
+    tensor = torch.zeros(1, dtype=torch.float32, device="cpu").requires_grad_().requires_grad_(False)
+    meta = word_at(tensor._cdata + at)
+    if meta < 1 << 16 or word_at(torch.zeros(1, device="cpu")._cdata + at):
+        raise UnknownLayoutError("autograd's metadata was not found")
+
+    def first_change(change: Callable[[], object]) -> int:
+        before = raw_memory.read(meta, _AUTOGRAD_META_BYTES)
+        change()
+        after = raw_memory.read(meta, _AUTOGRAD_META_BYTES)
+        if before == after:
+            raise UnknownLayoutError("a field of autograd's was not found")
+        return next(offset for offset in range(_AUTOGRAD_META_BYTES) if before[offset] != after[offset])
+
+    requires_grad = first_change(tensor.requires_grad_)
+    tensor.requires_grad_(False)
+    grad_fn = first_change(lambda: tensor.add_(torch.zeros_like(tensor).requires_grad_()))
+    return {"requires_grad": requires_grad, "grad_fn": grad_fn - grad_fn % _WORD}
+
+
+def _loans(kind: str) -> list[tuple[object, Tensor]]:
+    """A few lenders of one kind, each with a tensor that borrows from it."""
+    if kind == "buffer_loan":
+        return [(lender, torch.frombuffer(lender, dtype=torch.uint8)) for lender in map(bytearray, (1, 2, 3))]
+    if (numpy := sys.modules.get("numpy")) is not None:
+        with tolerating(RuntimeError):  # torch was built for another NumPy
+            return [(lender, torch.from_numpy(lender)) for lender in map(numpy.zeros, (1, 2, 3))]
+    return []
+
+
+def _in_loan(kind: str, found: dict[str, int]) -> dict[str, int]:
+    """The context of borrowed memory holds a std::function, and that a closure over the lender."""
+    fields = {"deleter": 0, "mark_offset": 0, "mark": 0, "lender": 0}
+    if loans := _loans(kind):
+        impls = [tensor.untyped_storage()._cdata for _, tensor in loans]
+        contexts = [word_at(impl + found["context"]) for impl in impls]
+        words = [tuple(word_at(context + at) for context in contexts) for at in range(0, _CONTEXT_BYTES, _WORD)]
+        # The last word that all share is the address of code that is particular to the closure.
+        shared = [index for index, word in enumerate(words) if len(set(word)) == 1 and word[0] > 1 << 16]
+        lenders = tuple(id(lender) for lender, _ in loans)
+        if shared and lenders in words:
+            fields["deleter"] = word_at(impls[0] + found["deleter"])
+            fields["mark_offset"], fields["mark"] = shared[-1] * _WORD, words[shared[-1]][0]
+            fields["lender"] = words.index(lenders) * _WORD
+    return {f"{kind}.{name}": value for name, value in fields.items()}
+
+
+def without_lenders() -> str | None:
+    return without_offsets() or (None if offsets()["buffer_loan.deleter"] else "this torch hides who lent a storage")
+
+
+def lender_of(storage: torch.UntypedStorage) -> object:
+    """The array or buffer from which a storage has borrowed its present memory, or None."""
+    at = offsets()
+    deleter, context = word_at(storage._cdata + at["deleter"]), word_at(storage._cdata + at["context"])
+    for kind in ("array_loan", "buffer_loan"):
+        is_loan = context and deleter and deleter == at[f"{kind}.deleter"]
+        if is_loan and word_at(context + at[f"{kind}.mark_offset"]) == at[f"{kind}.mark"]:
+            return raw_memory.object_at(context + at[f"{kind}.lender"])
+    return None
+
+
+def for_the_core() -> tuple[Any, ...]:
+    """The arguments of the native core's `set_layout`."""
+    numpy = sys.modules.get("numpy")
+    value_types = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Generator)
+    numbers = () if numpy is None else (numpy.int64, numpy.int32, numpy.float32, numpy.bool_)
+    tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
+    with unobserved():
+        itemsizes = _itemsizes(offsets()["dtype"])
+    return tensor_type, torch.UntypedStorage, value_types + numbers, numpy and numpy.ndarray, itemsizes, offsets()
 
 
 def _dtype_index(dtype: torch.dtype, dtype_offset: int) -> int:
     tensor = torch.empty(1, dtype=dtype, device="cpu")
-    return ctypes.c_uint16.from_address(tensor._cdata + dtype_offset).value
+    return int.from_bytes(raw_memory.read(tensor._cdata + dtype_offset, 2), sys.byteorder)
 
 
 def _itemsizes(dtype_offset: int) -> bytes:
@@ -109,7 +217,7 @@ def _itemsizes(dtype_offset: int) -> bytes:
 
 def verify(describe: Callable[[Tensor], Any]) -> None:
     """Check that the native core reads what torch's getters say."""
-    with unobserved(), torch.inference_mode(False):
+    with unobserved_with_grad():
         base = torch.empty(2, 3, 4, 5, 6, dtype=torch.float64, device="cpu")
         # Inline dimensions come first: if those are misread, the pointer to further ones is not followed.
         for tensor, owns_memory in (
@@ -117,10 +225,15 @@ def verify(describe: Callable[[Tensor], Any]) -> None:
             (base.transpose(0, 3)[1:], True),
             (_borrowed()[3::2], False),
             (base[None, :, 1:, None], True),
+            (base.detach().requires_grad_(), True),
+            (base.detach().requires_grad_()[0], True),
         ):
             storage = tensor.untyped_storage()
             geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), storage.nbytes(), storage._cdata
-            if describe(tensor) != ([geometry], tensor.element_size(), 1, owns_memory):
+            [(same, *read)], itemsize, _, is_resizable, requires_grad, lender = describe(tensor)
+            facts = geometry, tensor.element_size(), owns_memory, tensor.requires_grad
+            is_right = same is tensor and lender is lender_of(storage)
+            if not is_right or (tuple(read), itemsize, is_resizable, requires_grad) != facts:
                 raise UnknownLayoutError("a tensor was misread")
         owners = describe(base)[2]
         view = base[0]

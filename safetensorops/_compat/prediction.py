@@ -7,33 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
-
-from safetensorops._compat.tensors import unobserved
 
 
-def out_shapes(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Size] | None:
-    """One shape per tensor of `out`; None if they depend on values, or torch cannot tell for another reason."""
-    out = kwargs["out"]
-    options = {name: value for name, value in kwargs.items() if name not in ("out", "generator", "pin_memory")}
-    if "device" in options:
-        options["device"] = "meta"
-    try:
-        with unobserved():
-            results = [
-                torch.empty(0, dtype=t.dtype, device="meta") for t in ([out] if isinstance(out, Tensor) else out)
-            ]
-            function(
-                *tree_map(_twin, args),
-                **tree_map(_twin, options),
-                out=results[0] if isinstance(out, Tensor) else tuple(results),
-            )
-    except Exception:  # meta kernels fail in every way there is
-        return None
-    return [result.shape for result in results]
-
-
-def _twin(value: Any) -> Any:
+def on_meta(value: Any, *, emptied: bool = False) -> Any:
+    """An argument with a twin on the meta device in place of each tensor."""
+    if isinstance(value, (tuple, list)):
+        return tuple(on_meta(item, emptied=emptied) for item in value)
     if not isinstance(value, Tensor):
         return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    sizes, strides = ((0,), (1,)) if emptied else (value.shape, value.stride())
+    return torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+
+
+def dry_run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """For arguments that are on the meta device already."""
+    options = {name: value for name, value in kwargs.items() if name not in ("generator", "pin_memory")}
+    function(*args, **(options | {"device": "meta"} if "device" in options else options))

@@ -77,3 +77,39 @@ def thread_locals_beside(function: str) -> ThreadLocals | None:
             library = ctypes.CDLL(os.fsdecode(found.path), os.RTLD_NOLOAD)
             return ThreadLocals(library._handle, bytes(view(found.base + image, image_size)).ljust(size, b"\0"))
     return None
+
+
+def read(address: int, length: int) -> bytes:
+    return ctypes.string_at(address, length)
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def object_at(address: int) -> object:
+    """The Python object that the pointer at this address refers to."""
+    return ctypes.py_object.from_address(address).value
+
+
+def set_flag(address: int, value: bool) -> None:
+    ctypes.c_bool.from_address(address).value = value
+
+
+def address_of(buffer: memoryview) -> int:
+    """Raises TypeError unless the buffer is writable and contiguous."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def keep_for_ever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def capsule_pointer(capsule: object, name: bytes) -> int | None:
+    """None unless the capsule has this name."""
+    signature = ctypes.py_object, ctypes.c_char_p
+    if not ctypes.PYFUNCTYPE(ctypes.c_int, *signature)(("PyCapsule_IsValid", ctypes.pythonapi))(capsule, name):
+        return None
+    return int(
+        ctypes.PYFUNCTYPE(ctypes.c_void_p, *signature)(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    )

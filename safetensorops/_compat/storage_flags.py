@@ -1,132 +1,109 @@
 """Two flags of a storage that torch honours but mostly gives Python no way to set and clear.
 
-Each is found by watching which bytes torch's own API changes, and is tried on a scratch storage
-before it is used. Storages are given by address, and the caller knows them to be alive.
+Each is found by watching which bytes torch's own API changes, and is tried on a scratch storage before it is used.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+import weakref
+from functools import cache, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat import layout, private, raw_memory
+from safetensorops._compat.switches import unobserved
+from safetensorops._findings.interruptions import tolerating
 
 _FLAGS = range(32, 72)  # the flags lie somewhere in these bytes of a StorageImpl, beyond its counters
 _MARK_ERROR = "Cannot access data pointer of Storage"
-_marked: set[int] = set()
+_marked: dict[int, weakref.ref[UntypedStorage]] = {}
 
-_private: Any = torch._C
-_clear_message = getattr(_private, "_clear_storage_data_ptr_access_error_msg", None)  # recent CUDA builds
-
-
-def _byte(address: int) -> ctypes.c_bool:
-    return ctypes.c_bool.from_address(address)
+_set_on_write = private.optional("torch._C._set_throw_on_mutable_data_ptr")
+_set_message = private.needed("torch._C._set_storage_data_ptr_access_error_msg")
+_clear_message = private.optional("torch._C._clear_storage_data_ptr_access_error_msg")  # recent CUDA builds
 
 
-def _scratch() -> tuple[Tensor, int]:
+def _scratch() -> tuple[Tensor, UntypedStorage]:
     tensor = torch.zeros(1, dtype=torch.uint8, device="cpu")
-    return tensor, tensor.untyped_storage()._cdata
+    return tensor, tensor.untyped_storage()
 
 
-def _raises(call: Callable[[], object]) -> bool:
-    try:
-        call()
-    except RuntimeError:
-        return True
+def _can_sum(tensor: Tensor) -> bool:
+    with tolerating(RuntimeError):
+        return tensor.sum() is not None
     return False
 
 
 @cache
-def _resizable_offset() -> int | None:
-    with unobserved():
-        tensor, address = _scratch()
-        storage, borrowed = tensor.untyped_storage(), torch.frombuffer(bytearray(3), dtype=torch.uint8)
-        if not hasattr(storage, "resizable"):
-            return None
-        size_at = next((at for at in _FLAGS[::8] if _is_size_field(borrowed, at)), None)
-        if size_at is None or ctypes.string_at(address + size_at + 8, 2) != b"\0\1":
-            return None
-        offset = size_at + 9  # after the size, and the flag that says whether the size is symbolic
-        _byte(address + offset).value = False
-        works = not storage.resizable()
-        _byte(address + offset).value = True
-        return offset if works else None
-
-
-def _is_size_field(tensor: Tensor, offset: int) -> bool:
-    storage = tensor.untyped_storage()
-    return ctypes.c_int64.from_address(storage._cdata + offset).value == storage.nbytes()
-
-
 def can_freeze() -> bool:
-    return _resizable_offset() is not None
+    with unobserved():
+        _, storage = _scratch()
+        if layout.without_offsets() or not hasattr(storage, "resizable"):
+            return False
+        flag = storage._cdata + layout.offsets()["resizable"]
+        if raw_memory.read(flag - 1, 2) != b"\0\1":
+            return False
+        raw_memory.set_flag(flag, False)
+        return not storage.resizable()
 
 
-def set_resizable(address: int, resizable: bool) -> None:
+def set_resizable(storage: UntypedStorage, resizable: bool) -> None:
     """The flag that `.numpy()` clears for good. While it is clear, torch raises instead of reallocating."""
-    offset = _resizable_offset()
-    if offset is not None:
-        _byte(address + offset).value = resizable
+    if can_freeze():
+        raw_memory.set_flag(storage._cdata + layout.offsets()["resizable"], resizable)
 
 
 @cache
 def _mark_offsets() -> tuple[int, ...]:
-    set_on_write = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
-    if set_on_write is None:
+    if _set_on_write is None:
         return ()
     with unobserved():
-        tensor, address = _scratch()
-        before = ctypes.string_at(address, _FLAGS.stop)
-        set_on_write(tensor)
-        after = ctypes.string_at(address, _FLAGS.stop)
+        tensor, storage = _scratch()
+        before = raw_memory.read(storage._cdata, _FLAGS.stop)
+        _set_on_write(tensor)
+        after = raw_memory.read(storage._cdata, _FLAGS.stop)
         changed = [offset for offset in _FLAGS if before[offset] != after[offset]]
         # They are "has any check" and "throw on write"; "throw on read" follows them.
         if len(changed) != 2 or changed[1] != changed[0] + 1 or before[changed[1] + 1] != 0:
             return ()
         offsets = (*changed, changed[1] + 1)
-        _write(address, offsets, True)
-        refuses = _raises(tensor.sum)
-        _write(address, offsets, False)
-        return offsets if refuses and not _raises(tensor.sum) else ()
+        _write(storage, offsets, True)
+        refuses = not _can_sum(tensor)
+        _write(storage, offsets, False)
+        return offsets if refuses and _can_sum(tensor) else ()
 
 
-def _write(address: int, offsets: tuple[int, ...], value: bool) -> None:
+def _write(storage: UntypedStorage, offsets: tuple[int, ...], value: bool) -> None:
     for offset in offsets:
-        _byte(address + offset).value = value
+        raw_memory.set_flag(storage._cdata + offset, value)
 
 
-def is_marked(address: int) -> bool:
-    return address in _marked
+def is_marked(storage: UntypedStorage) -> bool:
+    return storage._cdata in _marked
 
 
-def mark(address: int, place: str | None) -> None:
+def marked() -> list[UntypedStorage]:
+    return [storage for reference in list(_marked.values()) if (storage := reference()) is not None]
+
+
+def mark(storage: UntypedStorage, place: str | None) -> None:
     """Make every access to the storage's data raise, through any view and from any caller."""
-    if _clear_message is not None:
-        _marked.add(address)
-        _private._set_storage_data_ptr_access_error_msg(address, f"{_MARK_ERROR} that was freed at {place}")
-    elif (offsets := _mark_offsets()) and not _byte(address + offsets[0]).value:  # torch's own checks stay as they are
-        _marked.add(address)
-        _write(address, offsets, True)
+    address, offsets = storage._cdata, () if _clear_message else _mark_offsets()
+    if _clear_message or (offsets and raw_memory.read(address + offsets[0], 1) == b"\0"):  # torch's own checks stay
+        _marked[address] = weakref.ref(storage, partial(_marked.pop, address))
+        if _clear_message:
+            _set_message(address, f"{_MARK_ERROR} that was freed at {place}")
+        _write(storage, offsets, True)
 
 
-def unmark(address: int) -> None:
-    if address not in _marked:
-        return
-    _marked.discard(address)
-    if _clear_message is not None:
-        _clear_message(address)
-    else:
-        _write(address, _mark_offsets(), False)
-
-
-def forget(address: int) -> None:
-    """The storage is dying, and its address may be reused."""
-    _marked.discard(address)
+def unmark(storage: UntypedStorage) -> None:
+    if is_marked(storage):
+        if _clear_message:
+            _clear_message(storage._cdata)
+        else:
+            _write(storage, _mark_offsets(), False)
+        _marked.pop(storage._cdata, None)
 
 
 def is_mark_error(error: BaseException) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -12,11 +10,14 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from safetensorops._compat import layout, storage_flags
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat import layout, private, raw_memory, storage_flags
+from safetensorops._compat.switches import unobserved
+from safetensorops._findings.interruptions import tolerating
 
 WeakReference = StorageWeakRef
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
+_use_count = private.optional("torch._C._storage_Use_Count")
+_lazy_clone = private.optional("torch._lazy_clone")
 
 
 def _objects_last() -> bool:
@@ -31,7 +32,7 @@ OBJECTS_LAST = _objects_last()
 
 def is_shared_host_memory(storage: UntypedStorage) -> bool:
     # is_shared() aborts the process on a marked storage, and is always true on CUDA.
-    return storage.device.type == "cpu" and not storage_flags.is_marked(address(storage)) and bool(storage.is_shared())
+    return storage.device.type == "cpu" and not storage_flags.is_marked(storage) and bool(storage.is_shared())
 
 
 def untyped(value: Any) -> UntypedStorage | None:
@@ -43,22 +44,12 @@ def untyped(value: Any) -> UntypedStorage | None:
 
 def use_count(storage: UntypedStorage) -> int | None:
     """How many tensors and storage objects share this memory, if the release can tell."""
-    count = getattr(torch._C, "_storage_Use_Count", None)
-    return None if count is None else int(count(address(storage)))
+    return None if _use_count is None else int(_use_count(address(storage)))
 
 
 def allocator_of(storage: UntypedStorage) -> int | None:
     """The address of the allocator that the memory came from: 0 if there is none, None if it cannot be told."""
-    offset = _allocator_offset()
-    return None if offset is None else ctypes.c_uint64.from_address(address(storage) + offset).value
-
-
-@cache
-def _allocator_offset() -> int | None:
-    try:
-        return int(layout.find_offsets()["allocator"])
-    except layout.UnknownLayoutError:
-        return None
+    return None if layout.without_offsets() else raw_memory.word_at(address(storage) + layout.offsets()["allocator"])
 
 
 def tensor_count(storage: UntypedStorage) -> int | None:
@@ -78,16 +69,14 @@ def move_to_copy(storage: UntypedStorage) -> object | None:
             keeper: object = storage.clone()
             resizable = storage.resizable()
             storage._swap_data_ptr_(keeper)
-            storage_flags.set_resizable(address(storage), resizable)
+            storage_flags.set_resizable(storage, resizable)
             return keeper
-        try:
-            lazy_copy: object = torch._lazy_clone(
-                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            )
-        except (AttributeError, RuntimeError):
-            return None
-        storage.data_ptr()  # the first writer of copy-on-write memory moves out
-        return lazy_copy
+        if _lazy_clone is not None:
+            with tolerating(RuntimeError):
+                lazy_copy: object = _lazy_clone(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+                storage.data_ptr()  # the first writer of copy-on-write memory moves out
+                return lazy_copy
+        return None
 
 
 def is_resizable(storage: UntypedStorage) -> bool:

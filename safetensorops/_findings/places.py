@@ -14,6 +14,8 @@ from safetensorops._findings import Frame
 STACK_DEPTH = 16
 
 _NOT_THE_USER = {"safetensorops", "torch", "functorch", "numpy", "typing_extensions", "wrapt"}
+_PASSING_ON = ("__torch_function__", "__torch_dispatch__")
+_GENERATED = "<eval_with_key>"  # the code of an FX graph
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSOLE_SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
 _INSTALLED = r"[/\\](?:site|dist)-packages[/\\]"
@@ -30,6 +32,8 @@ class Origin(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_users_module(module: object, file: str) -> bool:
+    if file.startswith(_GENERATED):
+        return False
     package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names:  # a user's module may share a standard one's name
         return not file.startswith((_STANDARD_LIBRARY, "<frozen "))
@@ -39,7 +43,7 @@ def _is_users_module(module: object, file: str) -> bool:
 def is_users(frame: FrameType) -> bool:
     code = frame.f_code
     # A mode or subclass that passes a call on is not where the call was made.
-    return _is_users_module(frame.f_globals.get("__name__"), code.co_filename) and code.co_name != "__torch_function__"
+    return _is_users_module(frame.f_globals.get("__name__"), code.co_filename) and code.co_name not in _PASSING_ON
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +91,16 @@ def stack_of(origin: Origin) -> tuple[Frame, ...]:
 def describe(frame: FrameType) -> Frame:
     code = frame.f_code
     return Frame(name_of(code.co_filename), frame.f_lineno or code.co_firstlineno, code.co_name)
+
+
+def is_in_graph() -> bool:
+    """Whether the present call comes from the code of a compiled or exported graph."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        if frame.f_code.co_filename.startswith(_GENERATED) or "._inductor." in str(frame.f_globals.get("__name__")):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def spell(code: CodeType | None, instruction: int) -> str | None:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+from safetensorops._compat import dynamo
 from safetensorops._hooks import core, selftest, wrapped
-from safetensorops._hooks.core import AddressSet, call_as, current_operation, describe_copy, frame_outside
-from safetensorops._hooks.handlers import Hook
+from safetensorops._hooks.core import AddressSet, afterwards, at_end, call_as, describe_copy, operation_checked
+from safetensorops._hooks.handlers import Hook, Target
 from safetensorops._hooks.triggers import ALWAYS, Trigger
+
+current_operation = operation_checked
 
 __all__ = [
     "AddressSet",
     "Backend",
     "Plan",
     "activate",
+    "afterwards",
+    "at_end",
     "backend",
     "call_as",
-    "current_operation",
     "describe_copy",
-    "frame_outside",
-    "prepare",
+    "operation_checked",
 ]
 
 
@@ -42,33 +45,39 @@ def backend() -> Backend:
     return Backend(True, problem is None, problem)
 
 
-class Plan(NamedTuple):
-    native: tuple[Any, ...]
-    wrapped: tuple[Hook, ...]
+class Plan:
+    """The callables to hook for one set of rules. Making it does all that can fail, without touching torch."""
+
+    def __init__(self, resolve: Callable[[Any], Hook]) -> None:
+        """`resolve(key)` gives the hook of a callable. For a native one it is asked only at the first call."""
+        self._resolve = resolve
+        self.wrapped: list[tuple[Target, Hook]] = []
+        self.native = None
+        if backend().is_native:
+            self.native = core.native.Plan(dynamo.skipped_with_callees(lambda key: _compile_hook(resolve(key))))
+
+    def add(self, target: Target, key: Any, *, at_once: bool = False) -> None:
+        if self.native is not None and target.native is not None:
+            hook = [_compile_hook(self._resolve(key))] if at_once else []
+            self.native.add(target.native, target.path, key, *hook)
+        elif wrapped.can_patch(target):
+            self.wrapped.append((target, self._resolve(key)))
 
 
-def prepare(hooks: Iterable[Hook]) -> Plan:
-    """Do all that can fail or take time, without touching torch."""
-    native, others = [], []
-    for hook in hooks:
-        if backend().is_native and hook.target.native is not None:
-            handlers = tuple((_compile(trigger), *rest) for trigger, *rest in hook.handlers)
-            native.append(core.native.Hook(hook.target.native, hook.target.path, handlers))
-        elif wrapped.can_patch(hook.target):
-            others.append(hook)
-    return Plan(tuple(native), tuple(others))
-
-
-def activate(plan: Plan) -> None:
-    """Make exactly these hooks active."""
+def activate(plan: Plan | None) -> None:
+    """Make exactly this plan's hooks active. Native ones that are added later become active at once."""
     if backend().is_native:
-        core.native.activate(plan.native)
-    wrapped.activate(plan.wrapped)
+        core.native.activate(plan and plan.native)
+    wrapped.activate(plan.wrapped if plan else ())
 
 
-@cache
+def _compile_hook(hook: Hook) -> Any:
+    handlers = tuple((_compile(trigger), *rest) for trigger, *rest in hook.handlers)
+    return core.native.Hook(handlers, hook.mutated, hook.sees_checks)
+
+
 def _compile(trigger: Trigger) -> Any:
-    if trigger.reads_tensors and not backend().reads_layout:
+    if trigger.needs_layout and not backend().reads_layout and trigger.kind not in ("any_of", "all_of"):
         return _compile(ALWAYS)
     subject = tuple(map(_compile, trigger.parts)) if trigger.parts else trigger.subject
-    return core.native.Trigger(trigger.kind, (trigger.position, trigger.keyword), trigger.low, trigger.high, subject)
+    return core.native.Trigger(trigger.kind, trigger.first, trigger.second, trigger.low, trigger.high, subject)

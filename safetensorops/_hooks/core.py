@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 import threading
-from collections.abc import Callable, Container
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
+
+from safetensorops._compat import dynamo, switches
+from safetensorops._findings import places
 
 native: Any = None
 import_problem: str | None = None
@@ -20,50 +22,89 @@ else:
         native = importlib.import_module("safetensorops._hooks._core")
     except ImportError as error:
         import_problem = f"it could not be imported ({error}); install a C compiler and reinstall safetensorops"
+    else:
+        switches.Switches = native.Switches
+        native.judge_frames_by(dynamo.skipped_with_callees(lambda frame: places.is_users(frame)))
+
+Action = Callable[[], object]
+Moment = tuple[CodeType | None, int]
+"""Code and an instruction in it, which cost far less to note than a line does."""
 
 
 class _ThreadState(threading.local):
-    operation: str | None = None
+    check: tuple[str, list[Action]] | None = None
 
 
 _thread = _ThreadState()
 
 
-def _current_operation() -> str | None:
-    return _thread.operation
+def _operation_checked() -> str | None:
+    return _thread.check and _thread.check[0]
 
 
 def _call_as(operation: str, function: Callable[..., Any], *args: Any) -> Any:
-    outer, _thread.operation = _thread.operation, operation
+    outer, actions = _thread.check, list[Action]()
     try:
-        return function(*args)
+        _thread.check = operation, actions
+        result = function(*args)
     finally:
-        _thread.operation = outer
+        _thread.check = outer
+    for action in actions:
+        _afterwards(action)
+    return result
 
 
-current_operation: Callable[[], str | None] = native.current_operation if native else _current_operation
-"""The operation whose handler this thread is running."""
+def _afterwards(action: Action) -> None:
+    if _thread.check is None:
+        action()
+    else:
+        _thread.check[1].append(action)
 
-call_as: Callable[..., Any] = native.call_as if native else _call_as
+
+def _now() -> Moment:
+    frame = places.user_frame()
+    return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
+
+
+class _AddressSet(dict[int, Any]):
+    def add(self, address: int) -> None:
+        self[address] = None
+
+    def discard(self, address: int, otherwise: object = None) -> None:
+        self.pop(address, None)
+
+
+def _choose(name: str, stand_in: Any) -> Any:
+    return getattr(native, name) if native else stand_in
+
+
+operation_checked: Callable[[], str | None] = _choose("operation_checked", _operation_checked)
+"""The operation whose handler this thread is running, for findings to name."""
+
+call_as: Callable[..., Any] = _choose("call_as", _call_as)
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
-AddressSet: Callable[[], Any] = native.AddressSet if native else set
+afterwards: Callable[[Action], object] = _choose("afterwards", _afterwards)
+"""Call this once the handler has returned, and torch and the hooks are again as the program has them."""
 
+at_end: Callable[[Action], bool] = _choose("at_end", lambda action: False)
+"""Call this when the handler's call has ended, however it ends. False unless a native hook has made the call.
 
-def _frame_outside(codes: Container[int]) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and id(frame.f_code) in codes:
-        frame = frame.f_back
-    return frame
+It undoes a check's change to torch's state even if a signal handler raises: register it first, and make it idempotent.
+"""
 
+now: Callable[[], Moment] = _choose("now", _now)
+"""Where the user's code is."""
 
-frame_outside: Callable[[Any], FrameType | None] = native.frame_outside if native else _frame_outside
-"""The innermost frame whose code's address is not in an AddressSet."""
+origin: Callable[[Any], Moment] = _choose("origin", lambda storage: (None, 0))
+note_origin: Callable[[Any], None] = _choose("note_origin", lambda tensor: None)
+"""As a RESULT handler, it notes where a tensor was made. About the last thousand notes are kept."""
 
+log_weakly: Callable[[list[Any], str, Any], None] = _choose("log_weakly", lambda *_: None)
+"""`log_weakly(log, name, object)` appends a weak reference to the object's attribute, and clears out dead ones."""
 
-def _no_description(source: Any, destination: Any) -> None:
-    return None
+AddressSet: Callable[[], Any] = _choose("AddressSet", _AddressSet)
+"""A set of addresses that triggers can see. `addresses[address] = note` adds one with a note, which `get` returns."""
 
-
-describe_copy: Callable[[Any, Any], Any] = native.describe_copy if native else _no_description
+describe_copy: Callable[[Any, Any], Any] = _choose("describe_copy", lambda source, destination: None)
 """In one call, what several of torch's getters would say of a copy's ends. None unless the case is simple."""

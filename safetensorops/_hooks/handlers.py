@@ -1,28 +1,31 @@
 """The interface that both hook backends implement.
 
-A BEFORE handler is called as `callback(args, kwargs)`, with self among the args. It returns None, or
-`(args, kwargs, finish)` to replace the arguments; `finish(result, error)`, unless None, is called when
-the call has ended. AFTER and FAILED handlers are called as `callback(args, kwargs, result_or_error)`.
-Any of these may return an exception, with which the call then fails. Handlers start in order and
-finish in reverse, and their own calls of torch are not hooked.
+A BEFORE handler is called as `callback(args, kwargs)`, with self among the args. It returns None; or True, if it need
+not see this signature again; or `(args, kwargs, finish)` to replace the arguments. `finish(result, error)`, unless
+None, is called when the call has ended, and may return `(another_result,)`. AFTER and FAILED handlers are called as
+`callback(args, kwargs, result_or_error)`, and RESULT handlers as `callback(result)`. Any of these may return an
+exception, with which the call then fails. Handlers start in order and finish in reverse, and their own calls of torch
+are not hooked.
 """
 
 from __future__ import annotations
 
-import sys
 import types
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
-from safetensorops._hooks.triggers import Trigger
+from safetensorops._compat import private
+from safetensorops._hooks.triggers import NOTHING, Selector, Trigger
 
 
 class Stage(IntEnum):
     BEFORE = 0
     AFTER = 1
     FAILED = 2
+    RESULT = 3
+    """For bookkeeping in C, to which the arguments are of no use."""
 
 
 class Outcome(IntEnum):
@@ -30,20 +33,39 @@ class Outcome(IntEnum):
 
     ANY = 0
     NOT_SELF = 1
-    """The method returned something other than its self."""
+    """The call returned something other than its first argument."""
     RESHAPED = 2
-    """The geometry of `out`, or else of self, has changed. Native only.
+    """The geometry of a tensor among the hook's `mutated` arguments has changed.
 
-    The handler gets a further argument: per tensor, None or its former
-    (sizes, strides, offset, storage size, storage address).
+    The handler gets a further argument, with each such tensor as it was before, changed or not:
+    a list of (tensor, sizes, strides, offset, storage size, storage address).
     """
+    OVERRUNS = 3
+    """One of them reaches beyond its storage. The handler gets the same list."""
+
+
+class Memory(IntEnum):
+    """Which signatures a BEFORE handler's passes are remembered by."""
+
+    NONE = 0
+    WITHOUT_FLOATS = 1
+    """For a check that looks at no float, so that a learning rate does not make each call new."""
+    WITH_FLOATS = 2
 
 
 class Handler(NamedTuple):
     trigger: Trigger
     callback: Callable[..., Any]
-    stage: Stage
-    outcome: Outcome
+    stage: Stage = Stage.BEFORE
+    outcome: Outcome = Outcome.ANY
+    memory: Memory = Memory.NONE
+
+
+class Hook(NamedTuple):
+    handlers: list[Handler]
+    mutated: Selector = NOTHING
+    sees_checks: bool = False
+    """Whether it also fires for the calls that other handlers make."""
 
 
 _NATIVE_KINDS = (
@@ -68,11 +90,6 @@ class Target(NamedTuple):
         return (self.owner, self.attribute) if self.native is None else id(self.native)
 
 
-class Hook(NamedTuple):
-    target: Target
-    handlers: list[Handler]
-
-
 def raw_attribute(owner: Any, name: str) -> Any:
     """An attribute as it is stored, without binding it; None if there is none."""
     if not isinstance(owner, type):
@@ -83,10 +100,8 @@ def raw_attribute(owner: Any, name: str) -> Any:
 @cache
 def find_target(path: str) -> Target | None:
     """Look up a dotted path among the modules that are already imported."""
-    root, *middle, attribute = path.split(".")
-    owner: Any = sys.modules.get(root)
-    for name in middle:
-        owner = getattr(owner, name, None)
+    home, _, attribute = path.rpartition(".")
+    owner = private.find(home)
     if owner is None or raw_attribute(owner, attribute) is None:
         return None
     return Target(path, owner, attribute, _native_object(owner, attribute))
@@ -99,7 +114,7 @@ def _native_object(owner: Any, attribute: str) -> Any:
         inherited = (vars(base).get(attribute) for base in owner.__mro__ if base.__module__ == "torch._C")
         found = next(filter(None, inherited), found)
     elif getattr(owner, "__name__", None) == "torch" and _is_another_librarys(found):
-        found = getattr(owner._C._VariableFunctions, attribute, found)  # likewise for a function
+        found = getattr(private.find("torch._C._VariableFunctions"), attribute, found)  # likewise for a function
     if type(found) is staticmethod or type(found).__name__ == "instancemethod":  # the latter is pybind11's
         found = found.__func__
     return found if issubclass(type(found), _NATIVE_KINDS) else None

@@ -47,6 +47,12 @@ class _Function(_FunctionWrapper):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: Any) -> Any:
         return pkgutil.resolve_name, (self._self_path,)
 
+    @dynamo.skipped
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        # As a function does, and cloudpickle copies the code of one that is not the same object on each look-up.
+        is_plain = instance is None and isinstance(self.__wrapped__, types.FunctionType)
+        return self if is_plain else super().__get__(instance, owner)
+
 
 class _NativeMethod(_Function):
     """Only instances see the hook. Lazy modules, modes and the compiler know `Tensor.to` by its identity."""

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from safetensorops._compat import layout
-from safetensorops._compat.tensors import unobserved
+from safetensorops._compat.switches import unobserved
+from safetensorops._findings.interruptions import is_interruption
 from safetensorops._hooks import core
-from safetensorops._hooks.handlers import Outcome, Stage, find_target
+from safetensorops._hooks.handlers import Memory, Outcome, Stage, find_target
+from safetensorops._hooks.triggers import NOTHING
 
 _ROUNDS = 64  # enough for the interpreter to specialise each call
 _PATHS = (
@@ -36,22 +38,26 @@ def hook_problem() -> str | None:
     seen: Counter[tuple[int, str | None]] = Counter()
 
     def count(args: Any, kwargs: Any) -> None:
-        seen[threading.get_ident(), core.current_operation()] += 1
+        seen[threading.get_ident(), core.operation_checked()] += 1
 
     try:
-        always = core.native.Trigger("all_of", (-1, None), 0, 0, ())
-        handlers = ((always, count, Stage.BEFORE, Outcome.ANY),)
-        hooks = tuple(core.native.Hook(t.native, t.path, handlers) for t in map(find_target, _PATHS) if t)
+        always = core.native.Trigger("all_of", NOTHING, NOTHING, 0, 0, ())
+        hook = core.native.Hook(((always, count, Stage.BEFORE, Outcome.ANY, Memory.NONE),), NOTHING, False)
+        plan = core.native.Plan(None)
+        for target in filter(None, map(find_target, _PATHS)):
+            plan.add(target.native, target.path, None, hook)
         with unobserved():
             tensor = torch.zeros(1, dtype=torch.float32, device="cpu")
             _exercise(tensor)
             try:
-                core.native.activate(hooks)
+                core.native.activate(plan)
                 _exercise(tensor)
             finally:
-                core.native.activate(())
+                core.native.activate(None)
             _exercise(tensor)
     except Exception as error:
+        if is_interruption(error):
+            raise
         return f"its self-test raised {error!r}"
     missed = [path for path in _PATHS if seen[threading.get_ident(), path] != _ROUNDS]
     return f"its self-test miscounted calls of {', '.join(missed)}" if missed else None
@@ -60,9 +66,11 @@ def hook_problem() -> str | None:
 def layout_problem() -> str | None:
     """Teach the triggers to read tensors, if they prove able to."""
     try:
-        core.native.set_layout(**layout.find_offsets())
+        core.native.set_layout(*layout.for_the_core())
         layout.verify(core.native.describe)
     except Exception as error:
+        if is_interruption(error):
+            raise
         core.native.set_layout()
         return f"it cannot read the tensors of this torch build ({error})"
     return None

@@ -1,43 +1,92 @@
 """Triggers: tests, run in C, that keep Python out of safe calls. A trigger may fire needlessly.
 
-An argument is given by position (self is 0), by keyword, or by both. Triggers on tensors look into
-lists and tuples, and without an argument they look at all of them.
+Each names the arguments that it looks at, by their names or by their role in the operator's schema, and fires if any
+of them qualifies. Those on tensors look into lists, and without a name they look at all whose data may be touched.
 """
 
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from safetensorops._compat.schemas import Role
+
+READ, WRITTEN, OUT, MUTATED = Role.READ, Role.WRITTEN, Role.OUT, Role.MUTATED
+ANY_ARGUMENT = "*"
+
+Argument = str | Role
+
+
+class Selector(NamedTuple):
+    """Where some arguments are found in the calls of one callable. Self is at position 0."""
+
+    positions: int = 0
+    """A bit for each. The 64th stands for all later ones too."""
+    keywords: tuple[str, ...] | None = ()
+    """None for all."""
+
+    @classmethod
+    def of(cls, positions: set[int], keywords: set[str]) -> Selector:
+        bits = sum({1 << min(position, 63) for position in positions})
+        return cls(bits, tuple(map(sys.intern, sorted(keywords))))
+
+    def pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        named = [value for name, value in kwargs.items() if self.keywords is None or name in self.keywords]
+        return [value for position, value in enumerate(args) if self.positions >> min(position, 63) & 1] + named
+
+
+NOTHING, EVERYTHING = Selector(), Selector((1 << 64) - 1, None)
+_COMBINATIONS = ("any_of", "all_of", "none_of")
 
 
 @dataclass(frozen=True, eq=False)
 class Trigger:
     kind: str
-    position: int = -1
-    keyword: str | None = None
+    first: Any = NOTHING
+    """A tuple of arguments, and once the trigger is placed a Selector."""
+    second: Any = NOTHING
     low: int = 0
     high: int = 0
     subject: Any = None
     reads_tensors: bool = False
 
     def __or__(self, other: Trigger) -> Trigger:
-        return self._join("any_of", other)
+        return _combined("any_of", [self, other])
 
     def __and__(self, other: Trigger) -> Trigger:
-        return self._join("all_of", other)
+        return _combined("all_of", [self, other])
 
-    def _join(self, kind: str, other: Trigger) -> Trigger:
-        sides = (side.parts if side.kind == kind else (side,) for side in (self, other))  # flat is faster
-        return Trigger(kind, subject=sum(sides, ()))
+    def __invert__(self) -> Trigger:
+        """Only for a trigger that never fires needlessly."""
+        if self.kind == "nonempty":
+            return replace(self, kind="empty")
+        return _combined("none_of", [self])
 
     @property
     def parts(self) -> tuple[Trigger, ...]:
-        return self.subject if isinstance(self.subject, tuple) else ()
+        return self.subject if self.kind in _COMBINATIONS else ()
 
     @property
     def needs_layout(self) -> bool:
         return self.reads_tensors or any(part.needs_layout for part in self.parts)
+
+    @property
+    def names(self) -> set[str]:
+        own = {name for name in (*self.first, *self.second) if isinstance(name, str) and name != ANY_ARGUMENT}
+        return own.union(*(part.names for part in self.parts))
+
+    def placed(self, select: Callable[[tuple[Argument, ...]], Selector]) -> Trigger:
+        """For one callable. It is NEVER if that takes none of the arguments that it needs."""
+        if self.kind in _COMBINATIONS:
+            return _combined(self.kind, [part.placed(select) for part in self.parts])
+        if isinstance(self.first, Selector):
+            return self
+        if (first := select(self.first)) == NOTHING:
+            return NEVER
+        second = self.second if isinstance(self.second, Selector) else select(self.second)
+        return Trigger(self.kind, first, second, self.low, self.high, self.subject, self.reads_tensors)
 
     def may_fire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A coarser test in Python, for calls that are wrapped with wrapt."""
@@ -45,50 +94,36 @@ class Trigger:
             return any(part.may_fire(args, kwargs) for part in self.parts)
         if self.kind == "all_of":
             return all(part.may_fire(args, kwargs) for part in self.parts)
-        if self.kind == "true_flag":
-            return any(value is True for value in (*args, *kwargs.values()))
-        if self.kind in ("nonempty", "watched"):
-            return len(self.subject) > 0
-        return True
+        if self.kind in ("is_true", "given"):
+            values = self.first.pick(args, kwargs)
+            return any(value is True if self.kind == "is_true" else value is not None for value in values)
+        return len(self.subject) > 0 if self.kind in ("nonempty", "watched") else True
 
 
-ALWAYS = Trigger("all_of", subject=())
-
-TRUE_FLAG = Trigger("true_flag")
-"""Some argument is True. Torch accepts no other value for a flag such as non_blocking."""
-
-OUTGROWS_STORAGE = Trigger("outgrows_storage", reads_tensors=True)
-"""For resize_: anything but plain sizes, for a tensor that fits its storage before and after."""
-
-OVERRUNS = Trigger("overruns", reads_tensors=True)
-"""Some tensor reaches beyond the end of its storage."""
-
-SHRINKS_STORAGE = Trigger("shrinks_storage", reads_tensors=True)
-"""For a storage's own resize_: anything but a plain size that is at least the present one."""
+ALWAYS, NEVER = Trigger("all_of", subject=()), Trigger("any_of", subject=())
 
 
-def _on(kind: str, position: int, keyword: str | None, **fields: Any) -> Trigger:
-    return Trigger(kind, position, keyword and sys.intern(keyword), **fields)
+def _combined(kind: str, sides: list[Trigger]) -> Trigger:
+    """Flat, which is faster, and without the parts that make no difference."""
+    neutral, decisive = (ALWAYS, NEVER) if kind == "all_of" else (NEVER, ALWAYS)
+    is_negated = kind == "none_of"
+    parts = [
+        part
+        for side in sides
+        for part in (side.parts if side.kind == ("any_of" if is_negated else kind) else (side,))
+        if part is not neutral
+    ]
+    if decisive in parts or not parts:
+        constant = decisive if parts else neutral
+        return (ALWAYS if constant is NEVER else NEVER) if is_negated else constant
+    return parts[0] if len(parts) == 1 and not is_negated else Trigger(kind, subject=tuple(parts))
 
 
-def given(position: int = -1, keyword: str | None = None) -> Trigger:
-    """The argument is there and is not None."""
-    return _on("given", position, keyword)
+def _on_tensors(kind: str, arguments: tuple[Argument, ...], **fields: Any) -> Trigger:
+    return Trigger(kind, arguments or (READ, WRITTEN), reads_tensors=True, **fields)
 
 
-def is_buffer(position: int, keyword: str | None = None) -> Trigger:
-    """The argument offers the buffer protocol, as a NumPy array does."""
-    return _on("is_buffer", position, keyword)
-
-
-def read_only(position: int, keyword: str | None = None) -> Trigger:
-    """The argument is a buffer that may not be written."""
-    return _on("read_only", position, keyword)
-
-
-def outside(position: int, keyword: str | None, low: int, high: int) -> Trigger:
-    """The argument, or an item of it, is anything but a plain integer from `low` to `high`."""
-    return _on("outside", position, keyword, low=low, high=high)
+# State
 
 
 def nonempty(addresses: Any) -> Trigger:
@@ -96,46 +131,147 @@ def nonempty(addresses: Any) -> Trigger:
     return Trigger("nonempty", subject=addresses)
 
 
-def watched(addresses: Any, position: int = -1, keyword: str | None = None) -> Trigger:
-    """A storage, or a tensor's storage, is in an AddressSet."""
-    return _on("watched", position, keyword, subject=addresses, reads_tensors=True)
+# Plain arguments
 
 
-def unwatched(addresses: Any, position: int) -> Trigger:
-    """The opposite."""
-    return _on("unwatched", position, None, subject=addresses, reads_tensors=True)
+def given(*arguments: Argument) -> Trigger:
+    """The argument is there and is not None."""
+    return Trigger("given", arguments)
 
 
-def foreign(position: int = -1, keyword: str | None = None) -> Trigger:
-    """A tensor's memory is borrowed, mapped or shared: torch has no allocator to resize it with."""
-    return _on("foreign", position, keyword, reads_tensors=True)
+def is_true(*arguments: Argument) -> Trigger:
+    """The argument is True. Torch accepts no other value for a flag such as non_blocking."""
+    return Trigger("is_true", arguments)
 
 
-def on_device(position: int = -1, keyword: str | None = None) -> Trigger:
-    """A storage, or a tensor's storage, is not host memory."""
-    return _on("on_device", position, keyword, reads_tensors=True)
+def is_text(argument: Argument, text: str) -> Trigger:
+    return Trigger("is_text", (argument,), subject=text)
 
 
-def on_host(position: int = -1, keyword: str | None = None) -> Trigger:
-    """The opposite: no such storage is among them."""
-    return _on("on_host", position, keyword, reads_tensors=True)
+def is_instance(argument: Argument, kind: type) -> Trigger:
+    return Trigger("is_instance", (argument,), subject=kind)
 
 
-def unstrided(position: int = -1, keyword: str | None = None) -> Trigger:
-    """A tensor has no storage: it is sparse or opaque."""
-    return _on("unstrided", position, keyword, reads_tensors=True)
+def outside(argument: Argument, low: int, high: int) -> Trigger:
+    """The argument, or an item of it, is anything but a plain integer from `low` to `high`."""
+    return Trigger("outside", (argument,), low=low, high=high)
 
 
-def held(position: int, *, owners: int = 1) -> Trigger:
-    """A tensor has more than so many owners. Its Python object is one; graphs and views are others."""
-    return _on("held", position, None, low=owners, reads_tensors=True)
+def product_outside(argument: Argument, low: int, high: int) -> Trigger:
+    """The same, or the product of the items other than 0 is above `high`."""
+    return Trigger("product_outside", (argument,), low=low, high=high)
 
 
-def other_shape(position: int, keyword: str | None = None) -> Trigger:
-    """A tensor, or an item of a list, differs in shape from its counterpart in the first argument."""
-    return _on("other_shape", position, keyword, reads_tensors=True)
+# Storages, and the tensors that lie in them
 
 
-def other_layout(position: int, keyword: str | None = None) -> Trigger:
-    """The same for shape and strides; it also fires for tensors with gaps between their elements."""
-    return _on("other_layout", position, keyword, reads_tensors=True)
+def watched(addresses: Any, *arguments: Argument) -> Trigger:
+    """The storage is in an AddressSet."""
+    return _on_tensors("watched", arguments, subject=addresses)
+
+
+def without_allocator(*arguments: Argument) -> Trigger:
+    """The memory is borrowed, mapped or shared: torch has no allocator to resize it with."""
+    return _on_tensors("without_allocator", arguments)
+
+
+def without_memory(*arguments: Argument) -> Trigger:
+    """The storage's pointer is null, as behind a wrapper."""
+    return _on_tensors("without_memory", arguments)
+
+
+def not_resizable(*arguments: Argument) -> Trigger:
+    """It has no allocator, or says that it may not be resized."""
+    return _on_tensors("not_resizable", arguments)
+
+
+def on_device(*arguments: Argument) -> Trigger:
+    """It is not host memory."""
+    return _on_tensors("on_device", arguments)
+
+
+def shrinks(storage: Argument, nbytes: Argument) -> Trigger:
+    """`nbytes` is anything but a plain size that is at least the storage's present one."""
+    return _on_tensors("shrinks", (storage,), second=(nbytes,))
+
+
+# Tensors
+
+
+def unstrided(*arguments: Argument) -> Trigger:
+    """The tensor has no storage: it is sparse or opaque."""
+    return _on_tensors("unstrided", arguments)
+
+
+def held(argument: Argument, *, owners: int = 1) -> Trigger:
+    """It has more than so many owners. Its Python object is one; graphs and views are others."""
+    return _on_tensors("held", (argument,), low=owners)
+
+
+def has_elements(*arguments: Argument) -> Trigger:
+    return _on_tensors("has_elements", arguments)
+
+
+def not_contiguous(*arguments: Argument) -> Trigger:
+    return _on_tensors("not_contiguous", arguments)
+
+
+def overruns(*arguments: Argument) -> Trigger:
+    """It reaches beyond the end of its storage."""
+    return _on_tensors("overruns", arguments)
+
+
+def leaves_room(*arguments: Argument) -> Trigger:
+    """Its storage goes on after its last element."""
+    return _on_tensors("leaves_room", arguments)
+
+
+def other_shape(first: Argument, second: Argument) -> Trigger:
+    """Two tensors differ in shape."""
+    return _on_tensors("other_shape", (first,), second=(second,))
+
+
+def other_kind(first: Argument, second: Argument) -> Trigger:
+    """Two tensors differ in dtype or in their dispatch keys, such as that of lazy conjugation."""
+    return _on_tensors("other_kind", (first,), second=(second,))
+
+
+def may_overlap(first: Argument, second: Argument) -> Trigger:
+    """The memory from the first byte to the last of one of `first` meets that of another, or of one of `second`."""
+    return _on_tensors("may_overlap", (first,), second=(second,))
+
+
+# Borrowed memory
+
+
+def read_only(argument: Argument, *, owner: type | None = None) -> Trigger:
+    """An array or buffer may not be written. With `owner`, only if its memory belongs to an object of that type."""
+    return _on_tensors("read_only", (argument,), subject=owner)
+
+
+def borrowed_read_only(*arguments: Argument, owner: type | None = None) -> Trigger:
+    """A tensor has borrowed from such an array or buffer."""
+    return _on_tensors("borrowed_read_only", arguments, subject=owner)
+
+
+def lost_its_buffer(*arguments: Argument) -> Trigger:
+    """A tensor has borrowed from a buffer, other than an array, that no longer holds all of that memory."""
+    return _on_tensors("lost_its_buffer", arguments)
+
+
+# Values. They are scanned only in host memory that has an allocator: for any other, these fire.
+
+
+def holds_outside(argument: Argument, low: int, high: int) -> Trigger:
+    """An integer, or some element of a host tensor of signed integers, is not from `low` to `high`."""
+    return _on_tensors("holds_outside", (argument,), low=low, high=high)
+
+
+def holds_beyond(values: Argument, tensor: Argument, dim: int, *, as_lengths: bool = False) -> Trigger:
+    """`values` is not a host tensor of indices into a dimension of `tensor`, or of lengths along it."""
+    return _on_tensors("holds_beyond", (values,), second=(tensor,), low=dim, high=int(as_lengths))
+
+
+def out_of_order(argument: Argument, *, ascending: bool) -> Trigger:
+    """A host vector of signed integers is not sorted. Neighbours may be equal."""
+    return _on_tensors("out_of_order", (argument,), low=int(ascending))

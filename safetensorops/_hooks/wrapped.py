@@ -7,10 +7,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from safetensorops._compat import dynamo
+from safetensorops._compat import dynamo, storages
+from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks import proxies
-from safetensorops._hooks.core import call_as, current_operation
+from safetensorops._hooks.core import call_as, operation_checked
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, raw_attribute
+from safetensorops._hooks.triggers import Selector
 
 __tracebackhide__ = True  # pytest then shows a refusal at the line that made the call
 
@@ -22,6 +25,7 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_IDLE = Hook([])
 
 
 class _Patch:
@@ -31,7 +35,7 @@ class _Patch:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.handlers: Sequence[Handler] = ()
+        self.hook = _IDLE
         self.is_inherited = target.attribute not in vars(target.owner)
         self.original = raw_attribute(target.owner, target.attribute)
         self.wrapper = proxies.make(target, self.original, self._call)
@@ -40,7 +44,7 @@ class _Patch:
         return vars(self.target.owner).get(self.target.attribute) is self.wrapper
 
     def remove(self) -> None:
-        self.handlers = ()
+        self.hook = _IDLE
         if not self.is_outermost():  # another library has patched over us, and its patch stays
             return
         if self.is_inherited:
@@ -54,8 +58,9 @@ class _Patch:
         if call is None:
             return bound(*args, **kwargs)
         if call.error is None:
-            outer, _running.call = _running.call, (self, *map(id, call.args))
+            outer = _running.call
             try:
+                _running.call = (self, *map(id, call.args))
                 if instance is None:
                     call.result = bound(*call.args, **call.kwargs)
                 elif call.args[0] is instance:
@@ -70,12 +75,12 @@ class _Patch:
 
     @dynamo.skipped_with_callees
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        fired = [handler for handler in self.handlers if handler.trigger.may_fire(args, kwargs)]
+        fired = [handler for handler in self.hook.handlers if handler.trigger.may_fire(args, kwargs)]
         # A torch function mode or a subclass repeats the user's call from inside the original.
-        if not fired or current_operation() is not None or _running.call == (self, *map(id, args)):
+        if not fired or operation_checked() is not None or _running.call == (self, *map(id, args)):
             return None
         call = _Call(self.target.path, args, kwargs)
-        call.begin(fired)
+        call.begin(fired, self.hook.mutated)
         return call
 
 
@@ -87,27 +92,35 @@ class _Call:
         self.result: Any = None
         self.error: BaseException | None = None
         self._pending: list[tuple[Handler, Callable[..., Any]]] = []
+        self._snapshot: list[Any] = []
 
-    def begin(self, handlers: list[Handler]) -> None:
+    def begin(self, handlers: list[Handler], mutated: Selector) -> None:
         for handler in handlers:
             if handler.stage is not Stage.BEFORE:
                 self._pending.append((handler, handler.callback))
-            elif (answer := self._ask(handler.callback, self.args, self.kwargs)) is not None:
+            elif (answer := self._ask(handler.callback, self.args, self.kwargs)) not in (None, True):
                 self.args, self.kwargs, finish = answer
                 if finish is not None:
                     self._pending.append((handler, finish))
             if self.error is not None:
                 return
+        if any(handler.outcome >= Outcome.RESHAPED for handler in handlers):
+            self._snapshot = call_as(self.operation, _snapshot_of, mutated.pick(self.args, self.kwargs))
 
     @dynamo.skipped_with_callees
     def end(self) -> Any:
         for handler, callback in reversed(self._pending):
+            snapshot = [self._snapshot] if handler.outcome >= Outcome.RESHAPED else []
             if handler.stage is Stage.BEFORE:
-                self._ask(callback, self.result, self.error)
-            elif handler.stage is Stage.FAILED and self.error is not None:
-                self._ask(callback, self.args, self.kwargs, self.error)
-            elif handler.stage is Stage.AFTER and self.error is None and self._is_of_interest(handler):
-                self._ask(callback, self.args, self.kwargs, self.result)
+                if isinstance(answer := self._ask(callback, self.result, self.error), tuple):
+                    (self.result,) = answer
+            elif self.error is not None:
+                if handler.stage is Stage.FAILED:
+                    self._ask(callback, self.args, self.kwargs, self.error, *snapshot)
+            elif handler.stage is Stage.RESULT:
+                self._ask(callback, self.result)
+            elif handler.stage is Stage.AFTER and self._is_of_interest(handler):
+                self._ask(callback, self.args, self.kwargs, self.result, *snapshot)
         if self.error is None:
             return self.result
         try:
@@ -130,25 +143,44 @@ class _Call:
         return None
 
 
+def _snapshot_of(values: list[Any]) -> list[Any]:
+    with without_torch_function():
+        return [
+            (
+                value,
+                tuple(value.shape),
+                value.stride(),
+                value.storage_offset(),
+                storage.nbytes(),
+                storages.address(storage),
+            )
+            for value in values
+            if (storage := storage_of(value)) is not None
+        ]
+
+
 _patches: dict[str, _Patch] = {}
 _active: set[_Patch] = set()
 
 
 def can_patch(target: Target) -> bool:
-    return not (isinstance(target.owner, type) and target.owner.__flags__ & _IMMUTABLE_TYPE)
+    return target.owner is not None and not (
+        isinstance(target.owner, type) and target.owner.__flags__ & _IMMUTABLE_TYPE
+    )
 
 
-def activate(hooks: Sequence[Hook]) -> None:
+def activate(hooks: Sequence[tuple[Target, Hook]]) -> None:
     """Make exactly these hooks active."""
     stale = set(_active)
-    for target, handlers in hooks:
+    for target, hook in hooks:
         patch = _patches.get(target.path)
         if patch is None or (patch not in _active and not patch.is_outermost()):
             # A wrapper is reused where it can be, so that compiled code finds the object that it knows.
             if patch is None or raw_attribute(target.owner, target.attribute) is not patch.original:
                 patch = _patches[target.path] = _Patch(target)
+            _active.add(patch)
             setattr(target.owner, target.attribute, patch.wrapper)
-        patch.handlers = handlers
+        patch.hook = hook
         _active.add(patch)
         stale.discard(patch)
     for patch in stale:

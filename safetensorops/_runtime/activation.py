@@ -77,6 +77,7 @@ def rules_changed() -> None:
     """Apply `install()` and the open scopes to the engine's rules afresh, as after a third party has added one."""
     _engine()
     with _lock:
+        _engine().forget_plans()
         _resolve.cache_clear()
         _set_installed(_installed)
 

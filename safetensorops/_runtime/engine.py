@@ -1,34 +1,28 @@
-"""Attaches the guards of the wanted rules to hooks. Callers serialise their calls."""
+"""Switches rules on and off. Callers serialise their calls."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, lru_cache
 
-from safetensorops import _guards, _hooks
-from safetensorops._checking.containment import contain
-from safetensorops._checking.rule import Followup, Guard, Rule
-from safetensorops._compat import dynamo
+from safetensorops import _hooks
+from safetensorops._checking import containment
+from safetensorops._checking.preconditions import CPP_CALLERS, trigger_of
+from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
+from safetensorops._compat import schemas
 from safetensorops._findings.reporting import logger
-from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, find_target
+from safetensorops._hooks.handlers import Outcome, find_target
+from safetensorops._runtime import plans
+from safetensorops._runtime.registry import RULES, TIERS
 
+__all__ = ["RULES", "TIERS", "forget_plans", "members", "switch", "why_inactive"]
 
-def _discover() -> dict[str, Rule]:
-    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(_guards.__path__, f"{_guards.__name__}.")]
-    found = [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
-    return {rule.name: rule for rule in sorted(found, key=lambda rule: rule.name)}
-
-
-RULES = _discover()
-TIERS = {name: rule.strict for name, rule in RULES.items()}
 _LINGERING = [(rule, guard) for rule in RULES.values() for guard in rule.guards if guard.lingers_while]
 
 _wanted: frozenset[str] = frozenset()
 _lingering: frozenset[Guard] = frozenset()
-_is_half_switched = False  # as a child finds it that was forked during another thread's switch
+_told_on: frozenset[str] = frozenset()  # the rules whose on_switch last heard True
+_is_out_of_date = False  # as a child finds it that was forked during another thread's switch
 _announced: set[str] = set()
 
 on_idle: Callable[[], None] = lambda: None  # noqa: E731
@@ -37,67 +31,85 @@ on_idle: Callable[[], None] = lambda: None  # noqa: E731
 
 def switch(wanted: frozenset[str]) -> None:
     """Make exactly these rules' hooks active, and any that must linger. All or nothing."""
-    global _wanted, _lingering, _is_half_switched
+    global _wanted, _lingering, _told_on, _is_out_of_date
     lingering = frozenset(
         guard for rule, guard in _LINGERING if rule.name not in wanted and guard.lingers_while and guard.lingers_while()
     )
-    if wanted == _wanted and lingering == _lingering and not _is_half_switched:
+    if wanted == _wanted and lingering == _lingering and not _is_out_of_date:
         return
-    plan, _is_half_switched = _plan(wanted, lingering), True
+    plan, _is_out_of_date = _plan(wanted, lingering), True
     try:
-        _hooks.activate(plan)
+        plans.activate(plan)
     except BaseException:
-        _hooks.activate(_plan(_wanted, _lingering))
+        plans.activate(_plan(_wanted, _lingering))
         raise
-    changed, _wanted, _lingering = wanted ^ _wanted, wanted, lingering
-    _is_half_switched = False
-    for name in changed:
-        if (on_switch := RULES[name].on_switch) and why_inactive(name) is None:
-            _hooks.call_as(name, contain(name, on_switch, even_if_off=True), (name in wanted,), {})
+    _wanted, _lingering = wanted, lingering
+    for name in _with_switches(wanted) ^ _told_on:
+        _hooks.call_as(name, containment.contain(name, RULES[name].on_switch or id, even_if_off=True), name in wanted)
+        _told_on ^= {name}
+    _is_out_of_date = False
+
+
+def forget_plans() -> None:
+    """The rules have changed, so that the next switch must start afresh."""
+    global _is_out_of_date
+    for cached in (_plan, _with_switches, why_inactive):
+        cached.cache_clear()
+    _is_out_of_date = True
 
 
 @cache
 def why_inactive(name: str) -> str | None:
     """Why a rule would do nothing in this process even if it were wanted."""
     rule = RULES[name]
-    reason = rule.unneeded() or rule.unsupported()
+    reason = rule.unneeded() or rule.unsupported() or containment.disabled.get(name)
     if reason is not None:
         return reason
     guards = [guard for guard in rule.guards if _can_run(guard)]
-    if not guards:
-        return f"it needs the native core, but {_hooks.backend().shortfall}"
-    if not any(next(_targets(guard), None) for guard in guards):
-        return "this torch has none of the functions that it guards"
+    if not guards:  # a rule may have none of its own, and only widen the others
+        needs_native = rule.guards or not _hooks.backend().reads_layout
+        return f"it needs the native core, but {_hooks.backend().shortfall}" if needs_native else None
+    if "/" not in name and not any(_exists(target) for guard in guards for target in guard.targets):
+        return schemas.without_schemas() or "this torch has none of the functions that it guards"
     return None
+
+
+def _exists(target: Operator | str) -> bool:
+    if isinstance(target, str):
+        return find_target(target) is not None
+    if schemas.without_schemas():
+        return False
+    is_bound_by_hand = (route.operator == target.name for route in plans.python_routes())
+    return target is EVERY_OPERATOR or schemas.is_defined(target.name) or any(is_bound_by_hand)
 
 
 def _can_run(guard: Guard) -> bool:
     backend = _hooks.backend()
-    needs_layout = guard.when.needs_layout or guard.outcome is Outcome.RESHAPED
-    return guard.core or (backend.is_native and (backend.reads_layout or not needs_layout))
+    needs_layout = trigger_of(guard).needs_layout or guard.remembers or guard.outcome >= Outcome.RESHAPED
+    return guard.without_native or (backend.is_native and (backend.reads_layout or not needs_layout))
 
 
-def _targets(guard: Guard) -> Iterator[Target]:
-    return filter(None, map(find_target, guard.targets))
+def members(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[tuple[Rule, Guard]]:
+    """The guards to attach."""
+    return [
+        (rule, guard)
+        for rule in RULES.values()
+        for guard in rule.guards
+        if (rule.name in wanted or guard in lingering) and why_inactive(rule.name) is None and _can_run(guard)
+    ]
 
 
 @lru_cache(maxsize=16)
-def _plan(wanted: frozenset[str], lingering: frozenset[Guard]) -> _hooks.Plan:
+def _with_switches(wanted: frozenset[str]) -> frozenset[str]:
+    return frozenset(name for name in wanted if RULES[name].on_switch and why_inactive(name) is None)
+
+
+@lru_cache(maxsize=16)
+def _plan(wanted: frozenset[str], lingering: frozenset[Guard]) -> plans.Plan | None:
     _announce(wanted)
-    return _hooks.prepare(hooks_for(wanted, lingering))
-
-
-def hooks_for(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[Hook]:
-    hooks: dict[object, Hook] = {}
-    for rule in RULES.values():
-        for guard in rule.guards:
-            if (rule.name in wanted or guard in lingering) and why_inactive(rule.name) is None and _can_run(guard):
-                handler = _handler(rule, guard)
-                for target in _targets(guard):
-                    handlers = hooks.setdefault(target.identity, Hook(target, [])).handlers
-                    if handler not in handlers:  # one callable can go by several names
-                        handlers.append(handler)
-    return list(hooks.values())
+    with_kernels = CPP_CALLERS.name in wanted and why_inactive(CPP_CALLERS.name) is None
+    found = members(wanted, lingering)
+    return plans.Plan(found, with_kernels=with_kernels, after_lingering=_notice_idleness) if found else None
 
 
 def _announce(wanted: frozenset[str]) -> None:
@@ -112,50 +124,6 @@ def _announce(wanted: frozenset[str]) -> None:
         logger.warning("safetensorops has turned off %s: %s", ", ".join(names), reason)
 
 
-@cache
-def _handler(rule: Rule, guard: Guard) -> Handler:
-    callback = contain(rule.name, guard.check, even_if_off=guard.lingers_while is not None, bare=guard.bare)
-    if guard.stage is Stage.BEFORE and not guard.bare:
-        callback = _with_followup(rule, callback)
-    if guard.lingers_while is not None:
-        callback = _noticing_idleness(guard, guard.lingers_while, callback)
-    return Handler(guard.when, dynamo.skipped_with_callees(callback), guard.stage, guard.outcome)
-
-
-def _with_followup(rule: Rule, run: Callable[..., Any]) -> Callable[..., Any]:
-    # What a check has begun is finished even if its rule is switched off meanwhile.
-    run_ending = contain(rule.name, _end, even_if_off=True)
-
-    def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        followup = run(args, kwargs)
-        if not isinstance(followup, Followup):
-            return followup if isinstance(followup, BaseException) else None
-        return (
-            args if followup.args is None else followup.args,
-            kwargs if followup.kwargs is None else followup.kwargs,
-            partial(_finish, run_ending, followup) if followup.after or followup.failed else None,
-        )
-
-    return before
-
-
-@dynamo.skipped_with_callees
-def _finish(run_ending: Callable[..., Any], followup: Followup, result: Any, error: BaseException | None) -> Any:
-    return run_ending((followup, result, error), {})
-
-
-def _end(followup: Followup, result: Any, error: BaseException | None) -> None:
-    if error is None and followup.after is not None:
-        followup.after(result)
-    elif error is not None and followup.failed is not None:
-        followup.failed(error)
-
-
-def _noticing_idleness(guard: Guard, is_busy: Callable[[], bool], run: Callable[..., Any]) -> Callable[..., Any]:
-    def callback(*arguments: Any) -> Any:
-        answer = run(*arguments)
-        if guard in _lingering and not is_busy():
-            on_idle()
-        return answer
-
-    return callback
+def _notice_idleness(guard: Guard) -> None:
+    if guard in _lingering and guard.lingers_while is not None and not guard.lingers_while():
+        on_idle()

@@ -39,7 +39,7 @@ def guard(policy: Any = None, *, strict: Any = None, rules: Any = None) -> Any:
     """
     if callable(policy) or isinstance(policy, classmethod):
         return guard(strict=strict, rules=rules)(policy)
-    if dynamo.is_tracing():
+    if dynamo.is_dynamo_tracing():
         return Guarding(policy, strict, () if rules is None else tuple(rules.items()))
     return Guarding(*activation.checked_options(policy, strict, rules))
 
@@ -54,7 +54,7 @@ class Guarding:
 
     @dynamo.skipped
     def __enter__(self) -> list[Finding]:
-        if dynamo.is_tracing():
+        if dynamo.is_dynamo_tracing():
             return []
         scope = _enter(self._options)
         self._entered.append(scope)
@@ -62,12 +62,12 @@ class Guarding:
 
     @dynamo.skipped
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if not dynamo.is_tracing():
+        if not dynamo.is_dynamo_tracing():
             _leave_one_of(self._entered)
 
     @dynamo.skipped
     def __call__(self, function: Function) -> Function:
-        return function if dynamo.is_tracing() else _decorate(function, self._options)
+        return function if dynamo.is_dynamo_tracing() else _decorate(function, self._options)
 
 
 @dynamo.skipped_with_callees
@@ -146,7 +146,7 @@ def _decorate(function: Function, options: Options) -> Function:
 
 def _wrap_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if dynamo.is_tracing():
+        if dynamo.is_dynamo_tracing():
             return function(*args, **kwargs)
         scope = _enter(options)
         try:
@@ -168,7 +168,7 @@ def _wrap_coroutine(function: Callable[..., Any], options: Options) -> Callable[
 def _wrap_generator(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         body = function(*args, **kwargs)
-        if dynamo.is_tracing():
+        if dynamo.is_dynamo_tracing():
             return (yield from body)
         del args, kwargs
         # Values pass through a list and are popped, so that this frame keeps no batch or exception alive.

@@ -11,7 +11,7 @@ import torch
 from safetensorops import _hooks
 from safetensorops._checking.rule import Rule
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, find_target
-from safetensorops._hooks.triggers import ALWAYS
+from safetensorops._hooks.triggers import ALWAYS, ANY_ARGUMENT, EVERYTHING, Selector
 from safetensorops._runtime import activation, engine
 
 needs_native = pytest.mark.skipif(not _hooks.backend().is_native, reason="it tests the native core")
@@ -53,13 +53,20 @@ def handler(callback, stage=Stage.BEFORE, *, when=ALWAYS, outcome=Outcome.ANY):
     return Handler(when, callback, stage, outcome)
 
 
+def anywhere(names):
+    return EVERYTHING if ANY_ARGUMENT in names else Selector.of(set(), set(names))
+
+
 @contextmanager
 def hooked(path, *handlers):
-    _hooks.activate(_hooks.prepare([Hook(find_target(path), list(handlers))]))
+    placed = [each._replace(trigger=each.trigger.placed(anywhere)) for each in handlers]
+    plan = _hooks.Plan(lambda _: Hook(placed, Selector.of(set(), {"out"})))
+    plan.add(find_target(path), None)
+    _hooks.activate(plan)
     try:
         yield
     finally:
-        _hooks.activate(_hooks.prepare([]))
+        _hooks.activate(None)
 
 
 @contextmanager
@@ -89,8 +96,8 @@ def only_rules(*rules):
 
 
 def _forget_rules():
-    for cached in (engine._plan, engine.why_inactive, activation._resolve):
-        cached.cache_clear()
+    engine.forget_plans()
+    activation._resolve.cache_clear()
 
 
 def unsafe_call():

@@ -51,7 +51,9 @@ def passing_on(function):
 @pytest.fixture
 def counting_rule():
     rule, calls = new_rule("counting"), []
-    rule.before("torch.nn.Identity.__init__", "torch.Tensor.abs", "torch.abs", core=True)(lambda *_: calls.append(1))
+    rule.before("torch.nn.Identity.__init__", "torch.Tensor.abs", "torch.abs", without_native=True)(
+        lambda *_: calls.append(1)
+    )
     with only_rules(rule):
         yield calls
 

@@ -19,15 +19,15 @@ TARGET = "torch.Tensor.resize_"
 
 
 def as_before(rule, action):
-    rule.before(TARGET, core=True)(lambda *_: action())
+    rule.before(TARGET, without_native=True)(lambda *_: action())
 
 
 def as_after(rule, action):
-    rule.after(TARGET, core=True)(lambda *_: action())
+    rule.after(TARGET, without_native=True)(lambda *_: action())
 
 
 def as_followup(rule, action):
-    rule.before(TARGET, core=True)(lambda *_: Followup(after=lambda _: action()))
+    rule.before(TARGET, without_native=True)(lambda *_: Followup(after=lambda _: action()))
 
 
 by_stage = pytest.mark.parametrize("declare", [as_before, as_after, as_followup])
@@ -68,7 +68,7 @@ def test_bug_in_one_rule_does_not_stop_another():
 
 def test_bug_after_a_failure_leaves_torchs_own_error():
     rule = new_rule("buggy")
-    rule.failed(TARGET, core=True)(lambda *_: divide_by_zero())
+    rule.failed(TARGET, without_native=True)(lambda *_: divide_by_zero())
     with only_rules(rule), guard(), pytest.raises(TypeError, match="resize_"):
         torch.empty(0).resize_("one")
     assert containment.bugs.pop("buggy")
@@ -92,7 +92,7 @@ def test_ctrl_c_in_a_check_reaches_the_program_and_the_guards_go_on(declare):
         with only_rules(rule), guard():
             with pytest.raises(KeyboardInterrupt):
                 torch.empty(0).resize_(1)
-            assert _hooks.current_operation() is None and torch._C._is_torch_function_enabled()
+            assert _hooks.operation_checked() is None and torch._C._is_torch_function_enabled()
             assert torch.empty(0).resize_(2).numel() == 2
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -113,7 +113,7 @@ def test_users_stack_overflow_is_not_taken_for_a_bug(caplog):
 
 def test_rule_whose_api_is_missing_turns_itself_off_and_says_so(caplog):
     rule = new_rule("homeless")
-    rule.before("torch.no_such_function", core=True)(print)
+    rule.before("torch.no_such_function", without_native=True)(print)
     with only_rules(rule):
         install()
     assert "turned off homeless" in caplog.text

@@ -199,7 +199,7 @@ def interrupt_repeatedly(times):
         with suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + round % 97), 1e-3)
             work_until_interrupted(switches=round % 2)
-        assert _hooks.current_operation() is None
+        assert _hooks.operation_checked() is None
     signal.setitimer(signal.ITIMER_REAL, 0)
     assert torch._C._is_torch_function_enabled() and torch.is_grad_enabled()
     install()

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from safetensorops import _hooks
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Outcome, Stage, find_target
-from safetensorops._hooks.triggers import TRUE_FLAG, given, nonempty
+from safetensorops._hooks.triggers import ANY_ARGUMENT, NOTHING, given, is_true, nonempty
 from tests.core.support import by_site, counted, handler, hooked, needs_native
 from tests.isolation import script
 
@@ -113,7 +113,7 @@ def test_deletions_reach_torch():
 
 def test_trigger_keeps_python_out():
     t = torch.ones(4)
-    with counted("torch.Tensor.to", when=TRUE_FLAG) as calls:
+    with counted("torch.Tensor.to", when=is_true(ANY_ARGUMENT)) as calls:
         t.to("cpu"), t.to("cpu", non_blocking=False)
         assert not calls
         t.to("cpu", torch.float32, True), t.to("cpu", non_blocking=True)
@@ -122,7 +122,7 @@ def test_trigger_keeps_python_out():
 
 def test_trigger_follows_its_set_as_it_fills_and_empties():
     t, addresses, totals = torch.ones(4), _hooks.AddressSet(), []
-    with counted("torch.neg", when=nonempty(addresses) | given(keyword="out")) as calls:
+    with counted("torch.neg", when=nonempty(addresses) | given("out")) as calls:
         for change, address in ("discard", 8), ("add", 8), ("add", 16), ("discard", 8), ("discard", 16), ("add", 8):
             getattr(addresses, change)(address)
             torch.neg(t)
@@ -132,7 +132,7 @@ def test_trigger_follows_its_set_as_it_fills_and_empties():
 
 def test_keyword_that_is_not_interned_is_recognised():
     t = torch.ones(4)
-    with counted("torch.neg", when=given(keyword="out")) as calls:
+    with counted("torch.neg", when=given("out")) as calls:
         torch.neg(t, **{"".join(["o", "ut"]): t})
     assert len(calls) == 1
 
@@ -223,13 +223,13 @@ def test_a_handlers_own_calls_are_not_hooked(name):
     operations = []
 
     def before(args, kwargs):
-        operations.append(_hooks.current_operation())
+        operations.append(_hooks.operation_checked())
         call_of(name, 4)
 
     with hooked(f"torch.Tensor.{name}", handler(before)):
         call_of(name, 4)
     assert operations == [f"torch.Tensor.{name}"]
-    assert _hooks.current_operation() is None
+    assert _hooks.operation_checked() is None
 
 
 @by_backend
@@ -251,7 +251,7 @@ def test_a_handler_does_not_silence_other_threads(name):
 @by_backend
 def test_a_call_is_finished_even_if_its_hook_goes_meanwhile(name):
     events = []
-    unhooking = handler(lambda *_: _hooks.activate(_hooks.prepare([])))
+    unhooking = handler(lambda *_: _hooks.activate(None))
     with hooked(f"torch.Tensor.{name}", unhooking, *tracing_handlers(events, "a")):
         call_of(name, 4)
         call_of(name, 4)
@@ -271,7 +271,7 @@ def test_outcome_not_self():
 def test_outcome_reshaped_gives_the_former_geometry(ndim):
     formers, source = [], torch.ones((2,) + (1,) * (ndim - 1))
     empty = torch.empty((0,) * ndim)
-    before = (tuple(empty.shape), empty.stride(), 0, 0, empty.untyped_storage()._cdata)
+    before = (empty, tuple(empty.shape), empty.stride(), 0, 0, empty.untyped_storage()._cdata)
     with hooked("torch.neg", handler(lambda *seen: formers.append(seen[3]), Stage.AFTER, outcome=Outcome.RESHAPED)):
         torch.neg(source, out=torch.empty_like(source))
         torch.neg(source, out=empty)
@@ -338,16 +338,18 @@ def test_another_librarys_pointer_is_left_in_place():
 @pytest.mark.parametrize("target", [lambda: None, 3, torch.Tensor.shape, dict.get])
 def test_what_cannot_be_hooked_is_rejected(target):
     with pytest.raises(TypeError, match="cannot be hooked"):
-        core.native.Hook(target, "name", ())
+        core.native.Plan(None).add(target, "name", None)
 
 
 def test_malformed_descriptions_are_rejected():
-    always = core.native.Trigger("all_of", (-1, None), 0, 0, ())
-    with pytest.raises(ValueError, match="more than 32"):
-        core.native.Hook(torch.neg, "name", ((always, print, 0, 0),) * 33)
+    always = core.native.Trigger("all_of", NOTHING, NOTHING, 0, 0, ())
+    with pytest.raises(ValueError, match="more than 64"):
+        core.native.Hook(((always, print, 0, 0, 0),) * 65, NOTHING, False)
     with pytest.raises(TypeError, match="tuple"):
-        core.native.Hook(torch.neg, "name", (print,))
-    with pytest.raises(TypeError, match="tuple of hooks"):
+        core.native.Hook((print,), NOTHING, False)
+    with pytest.raises(TypeError, match="a plan"):
         core.native.activate((print,))
     with pytest.raises(ValueError, match="no trigger"):
-        core.native.Trigger("any_of", (-1, None), 0, 0, (print,))
+        core.native.Trigger("any_of", NOTHING, NOTHING, 0, 0, (print,))
+    with pytest.raises(TypeError, match="interned"):
+        core.native.Trigger("given", (0, (3,)), NOTHING, 0, 0, None)

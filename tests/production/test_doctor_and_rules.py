@@ -33,14 +33,22 @@ def test_doctor_tries_every_rule(tmp_path):
     assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
     for name in engine.RULES:
         expected = r"ready \(off in SAFETENSOROPS\)" if name == "invalid-size" else r"active \(warn\)"
-        expected = "inactive: ." if engine.why_inactive(name) else rf"{expected}( in part)?: [1-9][\d,]* hooks? fired"
+        expected = (
+            "inactive: ."
+            if engine.why_inactive(name)
+            else rf"{expected}( in part)?: ([1-9][\d,]* hooks? fired|it widens)"
+        )
         assert re.match(expected, state_of(name, ended.stdout)), name
     assert not list(tmp_path.iterdir())
 
 
 def test_doctor_notices_a_hook_that_does_not_fire(run, monkeypatch):
-    prepare = _hooks.prepare
-    monkeypatch.setattr(_hooks, "prepare", lambda hooks: prepare(h for h in hooks if h.target.attribute != "set_"))
+    add = _hooks.Plan.add
+    monkeypatch.setattr(
+        _hooks.Plan,
+        "add",
+        lambda plan, target, *a, **k: target.path.endswith("Tensor.set_") or add(plan, target, *a, **k),
+    )
     monkeypatch.setattr("safetensorops._cli.selftest.try_faults", list)  # the engine would keep the crippled plan
     status, output = run("doctor")
     assert (status, state_of("invalid-size", output)) == (1, "FAILED: no hook fires on torch.Tensor.set_")

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 import safetensorops
 from safetensorops import UnsafeOperationError
 from safetensorops._hooks import wrapped
-from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, find_target
+from safetensorops._hooks.handlers import Handler, Hook, find_target
 from safetensorops._hooks.triggers import ALWAYS
 
 pytestmark = pytest.mark.core
@@ -131,7 +131,7 @@ def test_handler_replaces_arguments_and_hears_the_result(method, replace, expect
         return replace(args), kwargs, lambda result, error: results.append(result)
 
     target = find_target(f"{__name__}.Greeter.{method}")
-    wrapped.activate([Hook(target, [Handler(ALWAYS, before, Stage.BEFORE, Outcome.ANY)])])
+    wrapped.activate([(target, Hook([Handler(ALWAYS, before)]))])
     try:
         assert getattr(Greeter(), method)("hello") == expected
     finally:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.access import tensors_in
 from safetensorops._checking.geometry import Geometry
-from safetensorops._checking.rule import Followup, Rule
+from safetensorops._checking.rule import Operator, Rule
 from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.triggers import held, nonempty, other_layout
+from safetensorops._hooks.triggers import held, nonempty
 
-_ADAM = ("torch._fused_adam_", "torch._fused_adamw_")
-_SGD, _ADAGRAD = "torch._fused_sgd_", "torch._fused_adagrad_"
+_FUSED = [f"aten::_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
 
 FUSED_LAYOUT = Rule(
     "fused-layout",
@@ -42,39 +41,33 @@ EARLY_FUSED_STEP = Rule(
 
 # fused-layout
 
-_FIRST_TWO_DIFFER = other_layout(1, "grads") | other_layout(2)
 
-
-@FUSED_LAYOUT.before(*_ADAM, when=_FIRST_TWO_DIFFER | other_layout(3) | other_layout(4))
-def check_adam(
-    self: Any, grads: Any, exp_avgs: Any, exp_avg_sqs: Any, max_exp_avg_sqs: Any, *_: Any, **__: Any
-) -> None:
-    _check(self, gradient=grads, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs, max_exp_avg_sq=max_exp_avg_sqs)
-
-
-@FUSED_LAYOUT.before(_SGD, when=_FIRST_TWO_DIFFER)
-def check_sgd(self: Any, grads: Any, momentum_buffer_list: Any, **_: Any) -> None:
-    _check(self, gradient=grads, momentum_buffer=momentum_buffer_list)
-
-
-@FUSED_LAYOUT.before(_ADAGRAD, when=_FIRST_TWO_DIFFER)
-def check_adagrad(self: Any, grads: Any, state_sums: Any, *_: Any, **__: Any) -> None:
-    _check(self, gradient=grads, sum=state_sums)
-
-
-def _check(parameters: Any, **companions: Any) -> None:
-    for role, tensors in companions.items():
-        for parameter, companion in zip(tensors_in([parameters]), tensors_in([tensors]), strict=False):
-            if (
-                storage_of(parameter) is not None
-                and storage_of(companion) is not None
-                and not _pair_up(parameter, companion)
-            ):
-                FUSED_LAYOUT.report(
+@FUSED_LAYOUT.requires(*_FUSED, by_release=True)
+def same_layouts(
+    self: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: Any = (),
+    exp_avg_sqs: Any = (),
+    max_exp_avg_sqs: Any = (),
+    momentum_buffer_list: Any = (),
+    state_sums: Any = (),
+) -> str | None:
+    walked_in_step = {
+        "gradient": grads,
+        "exp_avg": exp_avgs,
+        "exp_avg_sq": exp_avg_sqs,
+        "max_exp_avg_sq": max_exp_avg_sqs,
+        "momentum_buffer": momentum_buffer_list,
+        "sum": state_sums,
+    }
+    for name, tensors in walked_in_step.items():
+        for parameter, other in zip(self, tensors, strict=False):
+            if other is not None and not _pair_up(parameter, other):
+                return (
                     f"a parameter of size {tuple(parameter.shape)} and stride {parameter.stride()} cannot be walked "
-                    f"in step with its {role}, of size {tuple(companion.shape)} and stride {companion.stride()}"
+                    f"in step with its {name}, of size {tuple(other.shape)} and stride {other.stride()}"
                 )
-                return
+    return None
 
 
 def _pair_up(left: Tensor, right: Tensor) -> bool:
@@ -90,59 +83,67 @@ def _pair_up(left: Tensor, right: Tensor) -> bool:
 # early-fused-step
 
 
-@dataclass
-class _Step:
-    time: int = 0
-    place: str | None = None
+class _Step(NamedTuple):
+    """Sequence numbers order nodes against a step only within the step's own thread."""
+
+    thread: threading.Thread
+    sequence_number: int
+    place: str | None
+
+
+class _Latest(threading.local):
+    sequence_number = 0
 
 
 _stepped: Watchlist[_Step] = Watchlist()  # by storage, because a graph often saves a view of a weight
-_latest = _Step()
+_latest = _Latest()
 
 
 # A parameter is owned by its Python object and its accumulator. A third owner may be a graph that has saved it.
-@EARLY_FUSED_STEP.after(*_ADAM, _SGD, _ADAGRAD, when=held(0, owners=2))
-def note_step(_: None, parameters: Any, /, *__: Any, **___: Any) -> None:
-    stepped = tensors_in([parameters])
-    if EARLY_FUSED_STEP.refuses():
-        autograd.bump_versions(stepped)
-    if not stepped or storage_of(stepped[0]) is None or autograd.without_saved_tensors():
+@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=held("self", owners=2), by_release=True)
+def note_step(self: list[Tensor]) -> None:
+    if not self or storage_of(self[0]) is None:
         return
-    _latest.time, _latest.place = autograd.clock(), causes.here()
-    for parameter in stepped:
-        storage = parameter.untyped_storage()
-        if (step := _stepped.get(storage)) is None:
-            _stepped.put(storage, step := _Step())
-        step.time, step.place = _latest.time, _latest.place
+    if EARLY_FUSED_STEP.refuses():
+        autograd.bump_versions(list(self))
+    if not autograd.without_saved_tensors():
+        _latest.sequence_number = autograd.next_sequence_number()
+        step = _Step(threading.current_thread(), _latest.sequence_number, causes.here())
+        for parameter in self:
+            _stepped.put(parameter.untyped_storage(), step)
 
 
 @EARLY_FUSED_STEP.failed(autograd.RUN_BACKWARD, when=nonempty(_stepped.addresses))
 def explain_version_error(error: BaseException, _: Any, tensors: Any, /, *__: Any, **___: Any) -> None:
     if autograd.is_version_error(error):
         for node in autograd.nodes_behind(tensors):
-            _object(node, detail=f" ({error})")
+            _object(node, _outdated(node), detail=f" ({error})")
 
 
 @EARLY_FUSED_STEP.before(autograd.RUN_BACKWARD, when=nonempty(_stepped.addresses))
-def check_old_loss(_: Any, tensors: Any, *__: Any, **___: Any) -> Followup | None:
+def check_old_loss(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
     """Where no version may be bumped, the graph is walked, but only from a loss older than the step."""
-    if EARLY_FUSED_STEP.refuses() or all(autograd.birth(root) >= _latest.time for root in autograd.roots(tensors)):
-        return None
-    nodes = [node for node in autograd.nodes_behind(tensors) if any(_outdated(node))]
-    remove_hooks = autograd.before_nodes(nodes, EARLY_FUSED_STEP.deferred(_object))
-    return Followup(after=remove_hooks, failed=remove_hooks)
+    is_old = any(autograd.sequence_number(root) < _latest.sequence_number for root in autograd.roots(tensors))
+    if is_old and not EARLY_FUSED_STEP.refuses():
+        outdated = {node: found for node in autograd.nodes_behind(tensors) if (found := list(_outdated(node)))}
+        check = EARLY_FUSED_STEP.deferred(lambda node: _object(node, outdated.get(node, ())))
+        autograd.before_nodes(outdated, check, _hooks.at_end)
 
 
 def _outdated(node: autograd.Node) -> Iterator[tuple[Tensor, _Step]]:
     for tensor in autograd.saved_by(node):
         storage = storage_of(tensor)
         step = None if storage is None else _stepped.get(storage)
-        if step is not None and step.time > autograd.birth(node):
+        if (
+            step is not None
+            and step.thread is threading.current_thread()
+            and step.sequence_number > autograd.sequence_number(node)
+        ):
             yield tensor, step
 
 
-def _object(node: autograd.Node, detail: str = "") -> None:
-    for tensor, step in _outdated(node):
+def _object(node: autograd.Node, outdated: Iterable[tuple[Tensor, _Step]], detail: str = "") -> None:
+    for tensor, step in outdated:
         EARLY_FUSED_STEP.report(
             f"{node.name()} needs a weight of size {tuple(tensor.shape)} that a fused step has since updated{detail}",
             cause=step.place,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
+import threading
 import zlib
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safetensorops import _hooks
 from safetensorops._checking import causes
 from safetensorops._checking.geometry import bytes_needed
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import autograd
+from safetensorops._checking.rule import Rule
+from safetensorops._compat import autograd, callables, raw_memory
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._hooks.triggers import held
 
@@ -29,7 +31,8 @@ REPLACED_VALUES = Rule(
 
 
 class _Replacement(NamedTuple):
-    time: int
+    thread: threading.Thread
+    sequence_number: int
     checksum: object
     place: str | None
 
@@ -39,30 +42,36 @@ _TENSORS_REMEMBERED, _REPLACEMENTS_REMEMBERED = 50_000, 8
 _replacements: dict[int, deque[_Replacement]] = {}
 
 
-@REPLACED_VALUES.before("torch.Tensor.data", when=held(0))
+@REPLACED_VALUES.before(callables.SET_DATA, when=held("tensor"))
 def remember_values(tensor: Tensor, value: Any, /) -> None:
     history = _replacements.pop(autograd.identity(tensor), None) or deque(maxlen=_REPLACEMENTS_REMEMBERED)
     _replacements[autograd.identity(tensor)] = history
-    if not history or history[-1].time != autograd.clock():  # otherwise no node has seen the present values
-        history.append(_Replacement(autograd.clock(), _checksum(tensor), causes.here()))
+    moment = threading.current_thread(), autograd.next_sequence_number()
+    if not history or history[-1][:2] != moment:  # otherwise no node has seen the present values
+        history.append(_Replacement(*moment, _checksum(tensor), causes.here()))
     if len(_replacements) > _TENSORS_REMEMBERED:
         _replacements.pop(next(iter(_replacements)), None)
 
 
 @REPLACED_VALUES.before(autograd.RUN_BACKWARD)
-def watch_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> Followup | None:
-    if not _replacements:
-        return None
-    # Hooks may still swap values, in either direction, before a node runs.
-    nodes = filter(autograd.saved_by, autograd.nodes_behind(tensors))
-    remove_hooks = autograd.before_nodes(nodes, REPLACED_VALUES.deferred(_check_saved_values))
-    return Followup(after=remove_hooks, failed=remove_hooks)
+def watch_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
+    if _replacements:  # hooks may still swap values, in either direction, before a node runs
+        check = REPLACED_VALUES.deferred(partial(_check_saved_values, threading.current_thread()))
+        autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.at_end)
 
 
-def _check_saved_values(node: autograd.Node) -> None:
+def _check_saved_values(thread: threading.Thread, node: autograd.Node) -> None:
+    """Sequence numbers order a node only against the assignments of its own thread, which is taken to call backward."""
     for tensor in autograd.saved_by(node):
         history = list(_replacements.get(autograd.identity(tensor), ()))
-        first = next((entry for entry in history if entry.time > autograd.birth(node)), None)
+        first = next(
+            (
+                entry
+                for entry in history
+                if entry.thread is thread and entry.sequence_number > autograd.sequence_number(node)
+            ),
+            None,
+        )
         is_complete = len(history) < _REPLACEMENTS_REMEMBERED or first is not history[0]
         if (
             first is not None
@@ -84,4 +93,4 @@ def _checksum(tensor: Tensor) -> object:
     with unobserved():
         values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
         length = values.numel() * values.element_size()
-        return values.shape, length and zlib.crc32((ctypes.c_char * length).from_address(values.data_ptr()))
+        return values.shape, length and zlib.crc32(raw_memory.view(values.data_ptr(), length))

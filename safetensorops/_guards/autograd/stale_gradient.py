@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safetensorops._checking import causes
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import autograd
+from safetensorops._compat import autograd, callables
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held, other_shape
 
@@ -22,10 +22,11 @@ STALE_GRADIENT_SHAPE = Rule(
 )
 
 _CAUSE = "safetensorops.reshaped_at"
-_INPUTS = 5  # among the arguments of run_backward
 
 
-@STALE_GRADIENT_SHAPE.before("torch.Tensor.data", when=held(0) & other_shape(1), core=True)
+@STALE_GRADIENT_SHAPE.before(
+    callables.SET_DATA, when=held("tensor") & other_shape("tensor", "value"), without_native=True
+)
 def watch_accumulator(tensor: Tensor, value: Any, /) -> None:
     if not (tensor.requires_grad and tensor.is_leaf and isinstance(value, Tensor)):
         return
@@ -47,10 +48,21 @@ def _check_incoming(gradients: tuple[Tensor | None, ...]) -> None:
     _check(gradients[0], accumulator.variable, accumulator.metadata[_CAUSE])
 
 
-@STALE_GRADIENT_SHAPE.after(autograd.RUN_BACKWARD, when=held(_INPUTS, owners=0))
-def check_returned_gradients(gradients: Any, /, *args: Any, **_: Any) -> None:
+@STALE_GRADIENT_SHAPE.after(autograd.RUN_BACKWARD, when=held("inputs", owners=0))
+def check_returned_gradients(
+    gradients: Any,
+    engine: Any,
+    /,
+    tensors: Any,
+    grad_tensors: Any,
+    keep_graph: Any,
+    create_graph: Any,
+    inputs: Any = (),
+    *_: Any,
+    **__: Any,
+) -> None:
     """torch.autograd.grad hands its results over without running the accumulators."""
-    for gradient, tensor in zip(gradients or (), args[_INPUTS] if len(args) > _INPUTS else (), strict=False):
+    for gradient, tensor in zip(gradients or (), inputs, strict=False):
         if isinstance(tensor, Tensor) and storage_of(gradient) is not None and gradient.shape != tensor.shape:
             _check(gradient, tensor, None)
 

@@ -15,7 +15,7 @@ from safetensorops._guards.devices.ledger import LEDGER, in_flight
 from safetensorops._guards.devices.ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
 from safetensorops._guards.memory.resizing import RESIZE, RESIZE_TO_MATCH, SET, STORAGE_RESIZE, reallocation
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import OUTGROWS_STORAGE, TRUE_FLAG, nonempty, on_device, unstrided
+from safetensorops._hooks.positional import OUTGROWS_STORAGE, TRUE_FLAG, nonempty, on_device, unstrided
 
 
 def _assume_switches_if_blind(_: bool) -> None:

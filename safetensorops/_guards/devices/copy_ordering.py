@@ -16,7 +16,7 @@ from safetensorops._compat.tensors import parse_to, storage_of, unobserved
 from safetensorops._guards.devices.ledger import LEDGER, arriving, in_flight
 from safetensorops._guards.devices.ledger.records import Copy
 from safetensorops._guards.devices.ledger.tracking import is_non_blocking
-from safetensorops._hooks.triggers import TRUE_FLAG, Trigger, foreign, on_device, on_host, watched
+from safetensorops._hooks.positional import TRUE_FLAG, Trigger, foreign, on_device, on_host, watched
 
 _SYNCHRONISE = "synchronise the stream, or an event recorded after the copy, first"
 

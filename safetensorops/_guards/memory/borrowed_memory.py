@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking import access, causes
+from safetensorops._checking import causes
+from safetensorops._checking.call import Call
 from safetensorops._checking.geometry import bytes_needed
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import catalog, dlpack, storages
+from safetensorops._compat import callables, dlpack, layout, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.memory import lenders
-from safetensorops._hooks.triggers import foreign, given, is_buffer, watched
+from safetensorops._hooks import AddressSet
+from safetensorops._hooks.triggers import is_instance, lost_its_buffer, nonempty, without_allocator
 
 _REMEDY = "clone() the tensor while its source is intact, or drop it before the source is closed or resized"
 
@@ -26,6 +28,7 @@ BORROWED_MEMORY = Rule(
     "from being cleared, resized or closed. Memory that is assigned to `.data` is pinned, so that its owner "
     "raises instead. A tensor made from a buffer is checked against that buffer at each use.",
     remedy=_REMEDY,
+    unsupported=layout.without_lenders,
 )
 
 BORROWED_MEMORY_PINNED = Rule(
@@ -35,7 +38,7 @@ BORROWED_MEMORY_PINNED = Rule(
     "then raises, even if the tensor would never have been used again.",
     remedy=_REMEDY,
     strict=True,
-    unsupported=storages.without_lasting_objects,
+    unsupported=lambda: storages.without_lasting_objects() or layout.without_lenders(),
 )
 
 REVERSED_IMPORT = Rule(
@@ -46,100 +49,80 @@ REVERSED_IMPORT = Rule(
 )
 
 
-@dataclass(slots=True)
-class _Loan:
-    owner: Any
-    place: str | None = None
-    pin: object = None
-
-
-_loans: Watchlist[_Loan] = Watchlist()
-_unpinned_buffers: Watchlist[_Loan] = Watchlist()
 _pins: Watchlist[object] = Watchlist()
+_USES_BUFFERS = AddressSet()
+"""Has a member once the program has made a tensor from a buffer. Until then no operand needs to be looked at."""
+
+BORROWED_MEMORY.notes(*lenders.BUFFER_BORROWERS, by=causes.note_origin)
 
 
-def _is_borrowed(result: Tensor, owner: Any) -> bool:
-    """as_tensor and asarray copy when they must, and a tensor that lends through NumPy keeps its own memory."""
-    return (
-        not isinstance(owner, (Tensor, bytes, type(None)))
-        and storage_of(result) is not None
-        and not storages.is_resizable(result.untyped_storage())
-    )
+@BORROWED_MEMORY.before(*lenders.BUFFER_BORROWERS, when=~nonempty(_USES_BUFFERS))
+def start_looking(*_: Any, **__: Any) -> None:
+    _USES_BUFFERS.add(id(_USES_BUFFERS))
 
 
-@BORROWED_MEMORY.after("torch.from_numpy", dlpack.IMPORT, core=True)
-@BORROWED_MEMORY.after("torch.as_tensor", when=is_buffer(0, "data"), core=True)
-def note_array(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = lenders.owner_of(lenders.lender(args, kwargs))
-    if _is_borrowed(result, owner):
-        _loans.put(result.untyped_storage(), _Loan(owner))
+@BORROWED_MEMORY.before(EVERY_OPERATOR, when=nonempty(_USES_BUFFERS) & lost_its_buffer())
+def check_operands(call: Call, /) -> None:
+    if any(map(_lost_loan, call.tensors())):
+        _check_intact(call.reads + call.writes)
 
 
-@BORROWED_MEMORY.after(*lenders.BUFFER_BORROWERS, when=is_buffer(0, "obj") | given(keyword="buffer"), core=True)
-def note_buffer(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = lenders.owner_of(lenders.lender(args, kwargs))
-    if _is_borrowed(result, owner):
-        loan = _Loan(owner, causes.here())
-        _loans.put(result.untyped_storage(), loan)
-        if not lenders.is_array(owner):
-            _unpinned_buffers.put(result.untyped_storage(), loan)
-
-
-@BORROWED_MEMORY.before("torch.Tensor.data", when=foreign(1), core=True)
-def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
-    storage = storage_of(value)
-    loan = None if storage is None else _loans.get(storage)
-    if storage is None or loan is None or loan.pin is not None:
-        return
-    _check_intact(value)
-    if BORROWED_MEMORY.refuses():
-        loan.pin = lenders.pin(loan.owner)
-        _unpinned_buffers.discard(storage)
-
-
-@BORROWED_MEMORY.before(*catalog.OPERATIONS, when=watched(_unpinned_buffers.addresses))
-def check_operands(*args: Any, **kwargs: Any) -> None:
-    if any(map(_lost_loan, access.tensors_in([*args, *kwargs.values()]))):
-        for tensor in access.reads(args, kwargs) + access.writes(args, kwargs):
-            if not _check_intact(tensor):
-                return
-
-
-@BORROWED_MEMORY.before(*catalog.EXPORTS, when=watched(_unpinned_buffers.addresses, 0))
+@BORROWED_MEMORY.before(*callables.EXPORTS, when=nonempty(_USES_BUFFERS) & lost_its_buffer("tensor"))
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
-    _check_intact(tensor)
+    _check_intact([tensor])
 
 
-def _lost_loan(tensor: Tensor) -> _Loan | None:
+def _lost_loan(tensor: Tensor) -> lenders.Loan | None:
     storage = storage_of(tensor)
-    loan = None if storage is None else _unpinned_buffers.get(storage)
-    extent = None if loan is None else lenders.present_extent(loan.owner)
-    if storage is None or extent is None or tensor.numel() == 0 or storages.is_shared_host_memory(storage):
+    if storage is None or storages.is_resizable(storage) or layout.without_lenders() or not tensor.numel():
         return None
-    if bytes_needed(tensor) > storage.nbytes():
-        return None  # the fault is not its owner's
+    loan = lenders.loan_of(storage)
+    extent = None if loan is None else lenders.present_extent(loan.owner)
+    if extent is None or bytes_needed(tensor) > storage.nbytes():  # the latter is not its owner's fault
+        return None
     return None if tensor.data_ptr() in extent and storage.data_ptr() + bytes_needed(tensor) <= extent.stop else loan
 
 
-def _check_intact(tensor: Tensor) -> bool:
-    loan = _lost_loan(tensor)
-    if loan is not None:
-        BORROWED_MEMORY.report(
-            f"a tensor of size {tuple(tensor.shape)} borrows from a {type(loan.owner).__name__} "
-            "that has since been closed, emptied or moved",
-            cause=loan.place,
-        )
-    return loan is None
+UNREADABLE.append(_lost_loan)
+
+
+def _check_intact(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if (loan := _lost_loan(tensor)) is not None:
+            BORROWED_MEMORY.report(
+                f"a tensor of size {tuple(tensor.shape)} borrows from a {type(loan.owner).__name__} "
+                "that has since been closed, emptied or moved",
+                cause=loan.place,
+            )
+            return
+
+
+@BORROWED_MEMORY.before(callables.SET_DATA, when=without_allocator("value"), without_native=True)
+def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
+    if (storage := storage_of(value)) is not None and storage not in _pins:
+        _check_intact([value])
+        _pin(BORROWED_MEMORY, value)
 
 
 @BORROWED_MEMORY_PINNED.after(*lenders.BORROWERS)
-def pin_from_the_start(result: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    owner = lenders.owner_of(lenders.lender(args, kwargs))
-    if BORROWED_MEMORY_PINNED.refuses() and _is_borrowed(result, owner):
-        _pins.put(result.untyped_storage(), lenders.pin(owner))
+def pin_from_the_start(result: Tensor, /, *_: Any, **__: Any) -> None:
+    _pin(BORROWED_MEMORY_PINNED, result)
 
 
-@REVERSED_IMPORT.before(dlpack.IMPORT, "torch.asarray")
+# Handlers finish in reverse, so these note a loan before it is pinned.
+for _rule in (BORROWED_MEMORY, BORROWED_MEMORY_PINNED):
+    lenders.follow_for(_rule)
+    lenders.forget_when_shared(_rule, _pins)
+
+
+def _pin(rule: Rule, tensor: Tensor) -> None:
+    loan = lenders.loan_of(storage_of(tensor))
+    # A tensor that lends through NumPy keeps its own memory.
+    if loan is not None and not isinstance(loan.owner, Tensor) and rule.refuses():
+        _pins.put(tensor.untyped_storage(), lenders.pin(loan.owner))
+
+
+@REVERSED_IMPORT.before(dlpack.IMPORT, "torch.asarray", when=is_instance("obj", dlpack.CAPSULE))
 def check_strides(obj: Any, *_: Any, **__: Any) -> None:
     described = dlpack.describe(obj)
     if described is None or 0 in described.sizes:

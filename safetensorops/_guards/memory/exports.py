@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import Followup, Rule
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
 from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import catalog, storages
-from safetensorops._compat.tensors import is_functional, storage_of, unobserved
-from safetensorops._guards.memory.resizing import (
-    RESIZE,
-    RESIZE_TO_MATCH,
-    SET,
-    STORAGE_RESIZE,
-    forbid_growth,
-    reallocation,
-)
-from safetensorops._hooks.triggers import watched
+from safetensorops._compat import callables, storages
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_functional, storage_of
+from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation, forbid_growth
+from safetensorops._hooks.core import log_weakly
+from safetensorops._hooks.triggers import OUT, not_resizable, watched, without_memory
 
 LIVE_EXPORT = Rule(
     "live-export",
@@ -42,44 +38,36 @@ FUNCTIONAL_NUMPY = Rule(
 )
 
 
-@dataclass(slots=True)
-class _Export:
+class _Export(NamedTuple):
+    """It is known by an alias of the tensor that only the export holds."""
+
     alias: weakref.ref[Tensor]
     place: str | None
-    old_block: object = None
-    """Once the storage has moved on, this owns the memory that was exported."""
 
 
-@dataclass(slots=True)
-class _Exports:
-    """Those of one storage. Each is known by an alias of the tensor that only the export holds."""
-
-    by_alias: dict[int, _Export] = field(default_factory=dict)
-
-    def add(self, alias: Tensor, place: str | None) -> None:
-        key, exports = id(alias), self.by_alias
-        exports[key] = _Export(weakref.ref(alias, lambda _: exports.pop(key, None)), place)
-
-    def live(self) -> list[_Export]:
-        return [export for export in self.by_alias.copy().values() if export.old_block is None]
-
-
-_exported: Watchlist[_Exports] = Watchlist()
+_exported: Watchlist[list[_Export]] = Watchlist()
+_array_aliases: list[weakref.ref[Tensor]] = []
+"""Those that torch has given to NumPy arrays. They are sorted by storage only when one is about to be shared."""
 
 
 def _track(alias: Tensor, place: str | None) -> None:
     storage = alias.untyped_storage()
     if (exports := _exported.get(storage)) is None:
-        _exported.put(storage, exports := _Exports())
-    exports.add(alias, place)
+        _exported.put(storage, exports := [])
+    if len(exports).bit_count() == 1:
+        exports[:] = [export for export in exports if export.alias() is not None]
+    exports.append(_Export(weakref.ref(alias), place))
 
 
 def _live_exports(storage: UntypedStorage) -> list[_Export]:
-    exports = _exported.get(storage)
-    return [] if exports is None or storage.nbytes() == 0 else exports.live()
+    exports = _exported.get(storage) if storage.nbytes() else None
+    live = [export for export in exports or () if export.alias() is not None]
+    if exports and not live:
+        _exported.discard(storage)
+    return live
 
 
-@LIVE_EXPORT.before(*catalog.DLPACK_EXPORTS)
+@LIVE_EXPORT.before(*callables.DLPACK_EXPORTS, by_release=True)
 def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
     """The capsule keeps a tensor alive, but that tensor can be pointed at other memory."""
     if storage_of(tensor) is None:
@@ -90,27 +78,22 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
     return Followup(args=(alias, *args))
 
 
-@LIVE_EXPORT.after("torch.Tensor.numpy")
-def track_array(array: Any, tensor: Tensor, /, **_: Any) -> None:
-    # Torch gives the array an alias of its own. Finding the user's line would double the cost of the call.
-    alias = array.base
-    if isinstance(alias, Tensor) and alias is not tensor:
-        _track(alias, None)
+# numpy() also makes the storage fixed in size for good, so that only sharing can move it.
+LIVE_EXPORT.notes(callables.NUMPY, by=partial(log_weakly, _array_aliases, "base"))
 
 
-@LIVE_EXPORT.before(RESIZE, *RESIZE_TO_MATCH, SET, STORAGE_RESIZE, when=watched(_exported.addresses))
-def check_reallocation(*args: Any, **kwargs: Any) -> None:
-    request = reallocation(args, kwargs)
-    if request is not None and request.storage.resizable() and _live_exports(request.storage):
+@before_reallocation(LIVE_EXPORT, partial(watched, _exported.addresses))
+def check_reallocation(request: Reallocation) -> None:
+    if request.storage.resizable() and _live_exports(request.storage):
         _object(request.storage, f"reallocating {request.storage.nbytes()} bytes as {request.nbytes}")
 
 
-@LIVE_EXPORT.before(*catalog.FUNCTIONS, when=watched(_exported.addresses, keyword="out"))
-def check_out(*_: Any, out: Any = None, **__: Any) -> Followup | None:
+@LIVE_EXPORT.before(EVERY_OPERATOR, when=watched(_exported.addresses, OUT))
+def check_out(call: Call, /) -> Followup | None:
     if not LIVE_EXPORT.refuses():
         return None
     return forbid_growth(
-        out,
+        call.outs,
         lambda storage: bool(_live_exports(storage)),
         lambda storage: _object(storage, f"growing the {storage.nbytes()} bytes of out="),
     )
@@ -121,8 +104,11 @@ def _object(storage: UntypedStorage, action: str) -> None:
     LIVE_EXPORT.report(f"{action} would free memory that an export still uses", cause=next(filter(None, places), None))
 
 
-@LIVE_EXPORT.before(*catalog.SHARING, when=watched(_exported.addresses, 0))
+@LIVE_EXPORT.before(*callables.SHARING, when=watched(_exported.addresses, "storage") | not_resizable("storage"))
 def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
+    while _array_aliases:
+        if storage_of(alias := _array_aliases.pop()()) is not None:
+            _track(alias, None)  # type: ignore[arg-type]
     exports = _live_exports(storage)
     if not exports or storages.is_shared_host_memory(storage):
         return
@@ -130,8 +116,9 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     if old_block is None:
         _object(storage, "moving to shared memory")
         return
-    for export in exports:
-        export.old_block = old_block
+    for alias in filter(lambda alias: alias is not None, (export.alias() for export in exports)):
+        vars(alias)["exported_memory"] = old_block  # it goes when the export does
+    _exported.discard(storage)
     LIVE_EXPORT.repaired(
         f"{storage.nbytes()} bytes move to shared memory; an export keeps the old ones and no longer sees the tensor",
         cause=exports[0].place,
@@ -139,7 +126,7 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     )
 
 
-@FUNCTIONAL_NUMPY.before("torch.Tensor.numpy")
+@FUNCTIONAL_NUMPY.before(callables.NUMPY, when=without_memory("tensor"))
 def check_functional(tensor: Tensor, /, **_: Any) -> None:
     if type(tensor) is Tensor and is_functional(tensor) and tensor.is_cpu and tensor.numel() > 0:
         FUNCTIONAL_NUMPY.report(f"a functional tensor of size {tuple(tensor.shape)} has no memory to show")

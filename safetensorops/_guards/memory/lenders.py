@@ -1,74 +1,118 @@
-"""The Python objects whose memory a tensor can borrow."""
+"""The Python objects whose memory a tensor can borrow.
+
+Torch keeps an array or buffer with the storage that borrows from it, so most loans need no note.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensorops import _hooks
-from safetensorops._compat import dlpack
+from torch import Tensor, UntypedStorage
+
+from safetensorops._checking import causes
+from safetensorops._checking.rule import Rule
+from safetensorops._checking.watchlist import Watchlist
+from safetensorops._compat import callables, dlpack, layout, raw_memory
+from safetensorops._compat.tensors import storage_of
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._hooks.triggers import ANY_ARGUMENT, is_instance, watched
 
 BUFFER_BORROWERS = ("torch.frombuffer", "torch.asarray")
 ARRAY_BORROWERS = ("torch.from_numpy", "torch.as_tensor")
 BORROWERS = (*BUFFER_BORROWERS, *ARRAY_BORROWERS, dlpack.IMPORT)
 
+_NO_BUFFER = (TypeError, ValueError, BufferError)
 
-def is_array(value: Any) -> bool:
+
+class Loan(NamedTuple):
+    owner: Any
+    """The object at the end of the chain of views; None for a DLPack producer that is no array."""
+    lender_type: str
+    is_read_only: bool
+    place: str | None
+
+
+noted: Watchlist[Loan] = Watchlist()
+"""The loans that the storage cannot tell of: those through DLPack, and from a memoryview, which may be released."""
+
+
+def follow_for(rule: Rule) -> None:
+    """Have `loan_of` answer for all loans while this rule is on."""
+    rule.after(dlpack.IMPORT, without_native=True)(_note_import)
+    rule.after(*BUFFER_BORROWERS, when=is_instance(ANY_ARGUMENT, memoryview), without_native=True)(_note_view)
+    forget_when_shared(rule, noted)
+
+
+def forget_when_shared(rule: Rule, notes: Watchlist[Any]) -> None:
+    """Sharing copies the memory, and so ends the loan."""
+
+    @rule.after(*callables.SHARING, when=watched(notes.addresses, "storage"), without_native=True)
+    def forget(_: Any, storage: UntypedStorage, /, *__: Any) -> None:
+        notes.discard(storage)
+
+
+def _note_import(result: Tensor, /, *_: Any, **__: Any) -> None:
+    producer = dlpack.producer()
+    if (storage := storage_of(result)) is not None and not isinstance(producer, (Tensor, type(None))):
+        # The capsule keeps an array alive anyway. Any other producer may hold the tensor, and must not be held.
+        owner = _owner_of(producer) if _is_array(producer) else None
+        if owner is not None or is_read_only(producer):
+            noted.put(storage, Loan(owner, type(producer).__name__, is_read_only(producer), causes.here()))
+
+
+def _note_view(result: Tensor, /, *_: Any, **__: Any) -> None:
+    if (storage := storage_of(result)) is not None and isinstance(view := layout.lender_of(storage), memoryview):
+        noted.put(storage, Loan(_owner_of(view), "memoryview", view.readonly, causes.here()))
+
+
+def loan_of(storage: UntypedStorage | None) -> Loan | None:
+    if storage is None:
+        return None
+    if (loan := noted.get(storage)) is not None or (lender := layout.lender_of(storage)) is None:
+        return loan
+    return Loan(_owner_of(lender), type(lender).__name__, is_read_only(lender), causes.where_made(storage))
+
+
+def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
-def lender(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The object that the present call, one of BORROWERS, takes its memory from."""
-    if _hooks.current_operation() == dlpack.IMPORT:
-        return dlpack.producer()
-    return args[0] if args else next((kwargs[name] for name in ("buffer", "obj", "data") if name in kwargs), None)
-
-
-def owner_of(lender: Any) -> Any:
-    """The object at the end of a chain of NumPy views and memoryviews."""
-    while True:
-        try:
-            beneath = lender.obj if isinstance(lender, memoryview) else lender.base if is_array(lender) else None
-        except ValueError:  # a released memoryview
-            return lender
-        if beneath is None:
-            return lender
-        lender = beneath
+def _owner_of(lender: Any) -> Any:
+    with tolerating(ValueError):  # a released memoryview
+        while True:
+            beneath = lender.obj if isinstance(lender, memoryview) else lender.base if _is_array(lender) else None
+            if beneath is None:
+                break
+            lender = beneath
+    return lender
 
 
 def pin(owner: Any) -> object:
-    """Something that keeps the owner from freeing or moving its memory for as long as it is held."""
-    if is_array(owner):
+    """Something that keeps the owner from freeing or moving its memory for as long as it is held, or None."""
+    if _is_array(owner):
         return weakref.ref(owner)  # NumPy will not resize an array that is weakly referenced
-    try:
-        return memoryview(owner)
-    except (TypeError, ValueError):
-        return None
+    with tolerating(*_NO_BUFFER):
+        return None if isinstance(owner, bytes) else memoryview(owner)
+    return None
 
 
 def is_read_only(lender: Any) -> bool:
-    if is_array(lender):
+    if _is_array(lender):
         return not lender.flags.writeable
-    try:
-        with memoryview(lender) as view:
-            return view.readonly
-    except (TypeError, ValueError):
-        return False
+    with tolerating(*_NO_BUFFER), memoryview(lender) as view:
+        return view.readonly
+    return False
 
 
 def present_extent(owner: Any) -> range | None:
     """The addresses that a buffer occupies now. None if they cannot be told, and then they cannot change."""
     if isinstance(owner, mmap.mmap) and owner.closed:
         return range(0)
-    try:
-        with memoryview(owner) as view:
-            if view.nbytes == 0:
-                return range(0)
-            start = ctypes.addressof(ctypes.c_char.from_buffer(view))
-            return range(start, start + view.nbytes)
-    except (TypeError, ValueError):
-        return None
+    with tolerating(*_NO_BUFFER), memoryview(owner) as view:
+        start = raw_memory.address_of(view) if view.nbytes else 0
+        return range(start, start + view.nbytes)
+    return None

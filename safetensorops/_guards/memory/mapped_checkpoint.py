@@ -15,10 +15,11 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking import access, causes
-from safetensorops._checking.rule import Rule
+from safetensorops._checking import causes
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import EVERY_OPERATOR, Rule
 from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import catalog, file_writers, mappings, storages
+from safetensorops._compat import callables, file_writers, mappings, storages
 from safetensorops._compat.mappings import Mapping
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
@@ -89,7 +90,7 @@ def before_open(path: Any, _mode: str | None, flags: int) -> None:
         before_os_open(path, flags)
 
 
-@MAPPED_CHECKPOINT.before("os.open", when=given(keyword="dir_fd"))  # the audit event leaves the folder out
+@MAPPED_CHECKPOINT.before("os.open", when=given("dir_fd"))  # the audit event leaves the folder out
 def before_os_open(path: Any, flags: int, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
     if isinstance(flags, int) and flags & _WRITING and not flags & os.O_EXCL:
         _protect(path, 0 if flags & os.O_TRUNC else None, dir_fd)
@@ -181,10 +182,15 @@ def _full_name(path: Any, folder: int | None) -> str:
     return os.path.realpath(os.path.join("" if folder is None else f"/dev/fd/{folder}", os.fsdecode(path)))
 
 
-@MAPPED_CHECKPOINT.before(*catalog.OPERATIONS, *catalog.EXPORTS, when=watched(_rescued.addresses))
-def before_use(*args: Any, **kwargs: Any) -> None:
-    for tensor in access.tensors_in([*args, *kwargs.values()]):
-        _tell_of(storage_of(tensor))
+@MAPPED_CHECKPOINT.before(EVERY_OPERATOR, when=watched(_rescued.addresses))
+def before_use(call: Call, /) -> None:
+    for tensor in call.reads + call.writes:
+        before_export(tensor)
+
+
+@MAPPED_CHECKPOINT.before(*callables.EXPORTS, when=watched(_rescued.addresses, "tensor"), by_release=True)
+def before_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
+    _tell_of(storage_of(tensor))
 
 
 @MAPPED_CHECKPOINT.before(file_writers.WRITE_RECORD, when=watched(_rescued.addresses))

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.access import inputs, tensors_in
+from safetensorops._checking.call import Call
 from safetensorops._checking.geometry import Geometry
-from safetensorops._checking.rule import Rule
-from safetensorops._compat import catalog, storages
-from safetensorops._compat.tensors import storage_of, view_count
-from safetensorops._guards.memory.resizing import predicted_shapes, reshaped
+from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Rule
+from safetensorops._compat import storages
+from safetensorops._compat.tensors import base_of, storage_of, view_count
+from safetensorops._guards.memory.reallocation import on_the_same_storage, predicted_shapes
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import given
+from safetensorops._hooks.triggers import OUT, READ, has_elements, leaves_room, may_overlap, not_contiguous
 
 _REMEDY = "give out= the shape of the result and memory of its own, or assign the result instead"
 
@@ -36,37 +36,46 @@ OUT_SPILL_EARLY = Rule(
 )
 
 
-@OUT_SPILL.after(*catalog.FUNCTIONS, when=given(keyword="out"), outcome=Outcome.RESHAPED)
-def check_what_was_written(_: Any, snapshot: list[Any], /, *args: Any, **kwargs: Any) -> None:
-    for tensor, storage, former, nbytes in reshaped(kwargs["out"], snapshot):
+@OUT_SPILL.after(EVERY_OPERATOR, when=has_elements(OUT), outcome=Outcome.RESHAPED)
+def check_what_was_written(call: Call, snapshot: list[Any], /) -> None:
+    operands, outs = _Operands(call), set(map(id, call.outs))
+    for tensor, storage, former, nbytes in on_the_same_storage(snapshot):
         now = Geometry.of(tensor)
-        harm = _harm(tensor, storage, former, now, nbytes, inputs(args, kwargs))
-        if harm is not None:
+        if id(tensor) in outs and (harm := _harm(tensor, storage, former, now, nbytes, operands)) is not None:
             if OUT_SPILL.refuses():
                 former.impose(tensor, storage)
             OUT_SPILL.report(f"out= was resized from {former.sizes} to {now.sizes} {harm}; the write has happened")
 
 
-@OUT_SPILL_EARLY.before(*catalog.FUNCTIONS, when=given(keyword="out"))
-def check_what_will_be_written(*args: Any, **kwargs: Any) -> None:
-    operands, shapes = inputs(args, kwargs), None
-    for position, tensor in enumerate(tensors_in([kwargs.get("out")])):
-        storage = storage_of(tensor)
-        if storage is None or tensor.numel() == 0:
-            continue
-        now = Geometry.of(tensor)
-        if not (_is_read(tensor, storage, now, operands) or _has_neighbours(tensor, storage, now, storage.nbytes())):
-            continue
-        shapes = shapes or predicted_shapes(args, kwargs)
-        if shapes is None:
-            return
-        coming = Geometry.contiguous(shapes[position], now.offset)
-        if (harm := _harm(tensor, storage, now, coming, storage.nbytes(), operands)) is not None:
-            OUT_SPILL_EARLY.report(f"out= would be resized from {now.sizes} to {coming.sizes} {harm}")
+_MAY_SPILL = has_elements(OUT) & (leaves_room(OUT) | not_contiguous(OUT) | may_overlap(OUT, READ))
+
+
+@OUT_SPILL_EARLY.before(EVERY_OPERATOR, when=_MAY_SPILL, remembers=True)
+def check_what_will_be_written(call: Call, /) -> object:
+    outs, shapes = call.outs, predicted_shapes(call)
+    if shapes is None or [out.shape for out in outs] == shapes:
+        return None
+    operands = _Operands(call)
+    for tensor, shape in zip(outs, shapes, strict=True):
+        if (storage := storage_of(tensor)) is not None:
+            now = Geometry.of(tensor)
+            coming = Geometry.contiguous(shape, now.offset)
+            if (harm := _harm(tensor, storage, now, coming, storage.nbytes(), operands)) is not None:
+                OUT_SPILL_EARLY.report(f"out= would be resized from {now.sizes} to {coming.sizes} {harm}")
+    return ASK_AGAIN
+
+
+class _Operands(dict[int, list[Tensor]]):
+    """A call's inputs, by the address of their storage."""
+
+    def __init__(self, call: Call) -> None:
+        for tensor in call.inputs:
+            if (storage := storage_of(tensor)) is not None:
+                self.setdefault(storages.address(storage), []).append(tensor)
 
 
 def _harm(
-    tensor: Tensor, storage: UntypedStorage, old: Geometry, new: Geometry, nbytes: int, operands: list[Tensor]
+    tensor: Tensor, storage: UntypedStorage, old: Geometry, new: Geometry, nbytes: int, operands: _Operands
 ) -> str | None:
     if old.sizes == new.sizes or old.end == 0:  # emptying a tensor is the documented way to offer it for resizing
         return None
@@ -77,18 +86,14 @@ def _harm(
     return None
 
 
-def _is_read(tensor: Tensor, storage: UntypedStorage, geometry: Geometry, operands: list[Tensor]) -> bool:
+def _is_read(tensor: Tensor, storage: UntypedStorage, geometry: Geometry, operands: _Operands) -> bool:
     """Whether an input shares elements with the tensor. Interleaved ones, such as two columns, do not count."""
-    for operand in operands:
-        if operand is tensor:
+    for operand in operands.get(storages.address(storage), ()):
+        theirs = Geometry.of(operand)
+        starts_inside = geometry.offset <= theirs.offset < geometry.gapless_end
+        covers_start = theirs.offset <= geometry.offset < theirs.gapless_end
+        if operand is tensor or (operand.dtype is tensor.dtype and theirs.end > 0 and (starts_inside or covers_start)):
             return True
-        other = storage_of(operand)
-        if other is not None and storages.address(other) == storages.address(storage):
-            theirs = Geometry.of(operand)
-            starts_inside = geometry.offset <= theirs.offset < geometry.gapless_end
-            covers_start = theirs.offset <= geometry.offset < theirs.gapless_end
-            if operand.dtype is tensor.dtype and theirs.end > 0 and (starts_inside or covers_start):
-                return True
     return False
 
 
@@ -96,4 +101,4 @@ def _has_neighbours(tensor: Tensor, storage: UntypedStorage, geometry: Geometry,
     """Whether what follows the tensor in its storage is another's, rather than spare room of its own."""
     if geometry.gapless_end * tensor.element_size() >= nbytes:
         return False
-    return tensor._base is not None or (storages.tensor_count(storage) or 0) > 1 + view_count(tensor)
+    return base_of(tensor) is not None or (storages.tensor_count(storage) or 0) > 1 + view_count(tensor)

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.geometry import asked_sizes
-from safetensorops._checking.rule import Rule
-from safetensorops._compat.tensors import is_real, storage_of, unobserved
-from safetensorops._guards.memory.resizing import RESIZE, RESIZE_AS, SET
-from safetensorops._hooks.triggers import unstrided
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import Rule, aten
+from safetensorops._compat import callables
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_real, storage_of
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._guards.memory.reallocation import SET, sizes_asked
+from safetensorops._hooks.triggers import other_kind, unstrided
 
 PARTIAL_ASSIGNMENT = Rule(
     "partial-assignment",
@@ -40,16 +43,14 @@ def _parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-@PARTIAL_ASSIGNMENT.before("torch.Tensor.data", when=unstrided(0), core=True)
+@PARTIAL_ASSIGNMENT.before(callables.SET_DATA, when=unstrided("tensor"), without_native=True)
 def check_compressed_assignment(tensor: Tensor, value: Any, /) -> None:
     if not (is_real(tensor) and is_real(value) and tensor.layout in _COMPRESSED and value.layout in _COMPRESSED):
         return
-    with unobserved():
+    is_whole = True
+    with tolerating(RuntimeError), unobserved():
         trial = tensor.detach()  # some releases may do it properly
-        try:
-            trial.data = value
-        except RuntimeError:
-            return
+        trial.data = value
         is_whole = trial.layout == value.layout and all(map(_is_same, _parts(trial), _parts(value)))
     if not is_whole:
         PARTIAL_ASSIGNMENT.report(f"a {tensor.layout} tensor would keep its old indices and values")
@@ -61,27 +62,27 @@ def _is_same(kept: Tensor, wanted: Tensor) -> bool:
     return kept.data_ptr() == wanted.data_ptr() or (kept.is_cpu and torch.equal(kept, wanted))
 
 
-@PARTIAL_ASSIGNMENT.before(SET, core=True)
-def check_set(tensor: Tensor, /, source: Any = None, *geometry: Any, **named_geometry: Any) -> None:
-    if storage_of(source) is None or storage_of(tensor) is None or source.numel() == 0:
+@PARTIAL_ASSIGNMENT.before(*SET, when=other_kind("self", "source"), without_native=True)
+def check_set(input: Tensor, source: Any, size: Any = None) -> None:
+    if storage_of(source) is None or storage_of(input) is None or source.numel() == 0:
         return
-    if source.dtype is not tensor.dtype:
-        if geometry or named_geometry:  # without them torch checks the dtype itself
+    if source.dtype is not input.dtype:
+        if size is not None:  # without one torch checks the dtype itself
             PARTIAL_ASSIGNMENT.report(
-                f"the bytes of a {source.dtype} tensor would be read as {tensor.dtype}",
+                f"the bytes of a {source.dtype} tensor would be read as {input.dtype}",
                 remedy="convert the source with to(); to reinterpret it on purpose, pass its untyped_storage()",
             )
-    elif (source.is_conj(), source.is_neg()) != (tensor.is_conj(), tensor.is_neg()):
+    elif (source.is_conj(), source.is_neg()) != (input.is_conj(), input.is_neg()):
         PARTIAL_ASSIGNMENT.report(
             f"the source has is_conj={source.is_conj()} and is_neg={source.is_neg()}, but the tensor would keep "
-            f"is_conj={tensor.is_conj()} and is_neg={tensor.is_neg()}",
+            f"is_conj={input.is_conj()} and is_neg={input.is_neg()}",
             remedy="call resolve_conj() and resolve_neg() on both first, or assign to .data",
         )
 
 
-@SPARSE_SHRINK.before(RESIZE, when=unstrided(0))
-def check_sparse_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    sizes = asked_sizes(*args, **kwargs)
+@SPARSE_SHRINK.before(*aten("resize_ resize_as_"), when=unstrided("self"))
+def check_sparse_resize(call: Call, /) -> None:
+    tensor, sizes = call["self"], sizes_asked(call)
     if sizes is None or len(sizes) < 2 or not is_real(tensor) or tensor.layout not in _COMPRESSED:
         return
     rows = sizes[-2]
@@ -90,12 +91,9 @@ def check_sparse_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
     with unobserved():
         pointers, indices, values = _parts(tensor)
         kept = -(-rows // (values.shape[1] if values.dim() == 3 else 1))  # in blocks
-        dropped = int(pointers[-1] - pointers[kept] if tensor.layout in _BY_ROWS else (indices >= kept).sum())
-    if dropped:
-        SPARSE_SHRINK.report(f"{dropped} entries lie in the rows that go from size {tuple(tensor.shape)} to {sizes}")
-
-
-@SPARSE_SHRINK.before(*RESIZE_AS, when=unstrided(0, "input"))
-def check_sparse_resize_as(input: Tensor, the_template: Tensor, **_: Any) -> None:
-    if is_real(the_template) and not the_template.is_nested:
-        check_sparse_resize(input, the_template.shape)
+        if tensor.layout == torch.sparse_csr:  # torch keeps no more entries than the new size has places
+            strays = min(len(indices), rows * sizes[-1]) - int(pointers[kept])
+        else:
+            strays = int(pointers[-1] - pointers[kept] if tensor.layout in _BY_ROWS else (indices >= kept).sum())
+    if strays > 0:
+        SPARSE_SHRINK.report(f"{strays} entries would outlive their rows, from size {tuple(tensor.shape)} to {sizes}")

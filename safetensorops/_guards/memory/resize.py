@@ -7,23 +7,34 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.geometry import Geometry, bytes_needed, geometry_after_resize, geometry_after_set
+from safetensorops._checking.call import Call
+from safetensorops._checking.geometry import Geometry, bytes_needed
 from safetensorops._checking.integers import INT64_MAX
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import catalog, storage_flags, storages
+from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule, aten
+from safetensorops._compat import storage_flags, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeOperationError
-from safetensorops._guards.memory.resizing import (
-    RESIZE,
-    RESIZE_TO_MATCH,
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._guards.memory.reallocation import (
+    RESIZES,
     SET,
-    STORAGE_RESIZE,
+    Former,
+    Reallocation,
+    before_reallocation,
     forbid_growth,
-    reallocation,
-    reshaped,
+    geometry_asked,
+    on_the_same_storage,
 )
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import OUTGROWS_STORAGE, foreign, given
+from safetensorops._hooks.triggers import (
+    OUT,
+    given,
+    not_resizable,
+    outside,
+    overruns,
+    product_outside,
+    without_allocator,
+)
 
 FAILED_RESIZE = Rule(
     "failed-resize",
@@ -54,22 +65,14 @@ SHARED_GROWTH = Rule(
 
 # invalid-size
 
-
-@INVALID_SIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
-def check_resize_sizes(tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    if storage_of(tensor) is not None:
-        _check_geometry(geometry_after_resize(tensor, *args, **kwargs), tensor.element_size())
+# Within these bounds nothing can overflow.
+_ODD_VIEW = product_outside("size", 0, 1 << 31) | outside("stride", 0, 1 << 27) | outside("storage_offset", 0, 1 << 56)
 
 
-@INVALID_SIZE.before(SET, core=True)
-def check_set_sizes(
-    tensor: Tensor, /, source: Any = None, storage_offset: Any = 0, size: Any = None, stride: Any = None
-) -> None:
-    if size is not None and storage_of(tensor) is not None:
-        _check_geometry(geometry_after_set(source, storage_offset, size, stride), tensor.element_size())
-
-
-def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
+@INVALID_SIZE.before(*aten("resize_"), when=product_outside("size", 0, 1 << 56), without_native=True)
+@INVALID_SIZE.before(*SET, when=_ODD_VIEW, without_native=True)
+def check_geometry(call: Call, /) -> None:
+    asked, itemsize = geometry_asked(call), call["self"].element_size()
     if asked is None or any(abs(value) > INT64_MAX for value in asked.sizes):
         return  # torch's argument parser rejects these before anything has changed
     if any(size < 0 for size in asked.sizes):
@@ -83,19 +86,17 @@ def _check_geometry(asked: Geometry | None, itemsize: int) -> None:
 # shared-growth
 
 
-@SHARED_GROWTH.before(RESIZE, when=OUTGROWS_STORAGE & foreign(0), core=True)
-@SHARED_GROWTH.before(*RESIZE_TO_MATCH, SET, STORAGE_RESIZE, when=foreign(), core=True)
-def check_shared_growth(*args: Any, **kwargs: Any) -> None:
-    request = reallocation(args, kwargs)
+@before_reallocation(SHARED_GROWTH, without_allocator, without_native=True)
+def check_shared_growth(request: Reallocation) -> None:
     # Freeing needs no allocator, but every other size does, even a smaller one.
-    if request is not None and request.nbytes > 0 and storages.crashes_if_grown(request.storage):
+    if request.nbytes > 0 and storages.crashes_if_grown(request.storage):
         SHARED_GROWTH.report(f"shared memory of {request.storage.nbytes()} bytes cannot become {request.nbytes} bytes")
 
 
-@SHARED_GROWTH.before(*catalog.FUNCTIONS, when=foreign(keyword="out"))
-def check_shared_out(*_: Any, out: Any = None, **__: Any) -> Followup | None:
+@SHARED_GROWTH.before(EVERY_OPERATOR, when=without_allocator(OUT))
+def check_shared_out(call: Call, /) -> Followup | None:
     return forbid_growth(
-        out,
+        call.outs,
         storages.crashes_if_grown,
         lambda storage: SHARED_GROWTH.report(f"out= would have to grow shared memory of {storage.nbytes()} bytes"),
     )
@@ -104,73 +105,74 @@ def check_shared_out(*_: Any, out: Any = None, **__: Any) -> Followup | None:
 # failed-resize
 
 
-@FAILED_RESIZE.before(RESIZE, when=OUTGROWS_STORAGE, core=True)
-@FAILED_RESIZE.before(*RESIZE_TO_MATCH, core=True)
-def protect_resize(input: Tensor, *args: Any, **kwargs: Any) -> Followup | None:
-    saved = _Saved.of(input)
-    return None if saved is None else Followup(after=saved.supply_memory, failed=saved.restore)
+@FAILED_RESIZE.failed(EVERY_OPERATOR, when=given(OUT), outcome=Outcome.RESHAPED)
+def restore_outs(call: Call, error: BaseException, snapshot: list[Any], /) -> None:
+    outs = set(map(id, call.outs))
+    for tensor, storage, geometry, _ in on_the_same_storage(snapshot):
+        if id(tensor) in outs and (left := Geometry.of(tensor)) != geometry:
+            is_unsafe = bytes_needed(tensor) > storage.nbytes()
+            geometry.impose(tensor, storage)
+            # A program that catches some other error has done nothing wrong, and a refusal has been recorded already.
+            if is_unsafe and not isinstance(error, UnsafeOperationError):
+                FAILED_RESIZE.repaired(
+                    f"the call failed but left out= with size {left.sizes}; size {geometry.sizes} is restored"
+                )
 
 
-@FAILED_RESIZE.before(SET, core=True)
-def protect_set(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
-    saved = _Saved.of(tensor)
-    return None if saved is None else Followup(after=saved.supply_memory_unless_freed, failed=saved.restore)
+@FAILED_RESIZE.failed(*RESIZES, *SET, outcome=Outcome.RESHAPED, without_native=True)
+def restore_resized(snapshot: list[Any], /) -> None:
+    for former in on_the_same_storage(snapshot):
+        _restore(former)
 
 
-@FAILED_RESIZE.failed(*catalog.FUNCTIONS, when=given(keyword="out"), outcome=Outcome.RESHAPED)
-def restore_out(error: BaseException, snapshot: list[Any], /, *_: Any, out: Any, **__: Any) -> None:
-    for tensor, storage, former, _nbytes in reshaped(out, snapshot):
-        is_unsafe = bytes_needed(tensor) > storage.nbytes()
-        left = tuple(tensor.shape)
-        former.impose(tensor, storage)
-        # A program that catches some other error has done nothing wrong, and a refusal has been recorded already.
-        if is_unsafe and not isinstance(error, UnsafeOperationError):
-            FAILED_RESIZE.repaired(f"the call failed but left out= with size {left}; size {former.sizes} is restored")
+@FAILED_RESIZE.after(*RESIZES, outcome=Outcome.OVERRUNS, without_native=True)
+def supply_after_resize(snapshot: list[Any], /) -> None:
+    for former in on_the_same_storage(snapshot):
+        _supply_memory(former.tensor, former)
 
 
-class _Saved:
-    """A tensor as it was before a call."""
+@FAILED_RESIZE.after(*SET, outcome=Outcome.OVERRUNS, without_native=True)
+def supply_after_set(self: Tensor, former: Former | None = None) -> None:
+    # Sharded training points tensors at a freed storage that it will refill.
+    if (storage := storage_of(self)) is not None and storage.nbytes() > 0:
+        _supply_memory(self, former)
 
-    def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
-        self.tensor, self.storage, self.geometry = tensor, storage, Geometry.of(tensor)
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> _Saved | None:
-        storage = storage_of(tensor)
-        return None if storage is None else cls(tensor, storage)
+@FAILED_RESIZE.before(
+    *SET, when=_ODD_VIEW | overruns("source") | (given("size") & not_resizable("source")), without_native=True
+)
+def keep_former_storage(self: Tensor) -> Followup | None:
+    """These calls may fail after they have let go of it."""
+    if (storage := storage_of(self)) is None:
+        return None
+    former = Former(self, storage, Geometry.of(self), storage.nbytes())
+    return Followup(after=lambda _: supply_after_set(self, former), failed=lambda _: _restore(former))
 
-    def restore(self, _: BaseException) -> None:
-        left = Geometry.of(self.tensor)
-        if left != self.geometry or storages.address(self.tensor.untyped_storage()) != storages.address(self.storage):
-            self.geometry.impose(self.tensor, self.storage)
-            FAILED_RESIZE.repaired(
-                f"the call failed but left size {left.sizes}; size {self.geometry.sizes} is restored"
-            )
 
-    def supply_memory(self, _: Tensor) -> None:
-        storage, needed = self.tensor.untyped_storage(), bytes_needed(self.tensor)
-        if needed <= storage.nbytes():
-            return
-        shortage = f"size {tuple(self.tensor.shape)} needs {needed} bytes, but the storage had {storage.nbytes()}"
-        if _grow(storage, needed):
-            FAILED_RESIZE.repaired(f"{shortage}; it has been grown", remedy="resize the storage itself first")
-            return
-        if FAILED_RESIZE.refuses():
-            self.geometry.impose(self.tensor, self.storage)
-        FAILED_RESIZE.report(f"{shortage} and cannot grow")
+def _restore(former: Former) -> None:
+    tensor, storage, geometry, _ = former
+    left = Geometry.of(tensor)
+    if left != geometry or storages.address(tensor.untyped_storage()) != storages.address(storage):
+        geometry.impose(tensor, storage)
+        FAILED_RESIZE.repaired(f"the call failed but left size {left.sizes}; size {geometry.sizes} is restored")
 
-    def supply_memory_unless_freed(self, result: Tensor) -> None:
-        # Sharded training points tensors at a freed storage that it will refill.
-        if self.tensor.untyped_storage().nbytes() > 0:
-            self.supply_memory(result)
+
+def _supply_memory(tensor: Tensor, former: Former | None) -> None:
+    storage, needed = tensor.untyped_storage(), bytes_needed(tensor)
+    if needed <= storage.nbytes():
+        return
+    shortage = f"size {tuple(tensor.shape)} needs {needed} bytes, but the storage had {storage.nbytes()}"
+    if _grow(storage, needed):
+        FAILED_RESIZE.repaired(f"{shortage}; it has been grown", remedy="resize the storage itself first")
+        return
+    if former is not None and FAILED_RESIZE.refuses():
+        former.geometry.impose(tensor, former.storage)
+    FAILED_RESIZE.report(f"{shortage} and cannot grow")
 
 
 def _grow(storage: UntypedStorage, nbytes: int) -> bool:
-    if storages.crashes_if_grown(storage):
-        return False
-    storage_flags.unmark(storages.address(storage))
-    try:
-        storage.resize_(nbytes)
-    except RuntimeError:
-        return False
-    return True
+    if not storages.crashes_if_grown(storage):
+        storage_flags.unmark(storage)
+        with tolerating(RuntimeError):
+            return storage.resize_(nbytes) is not None
+    return False

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Size, Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.access import tensors_in
 from safetensorops._checking.geometry import (
     Geometry,
-    bytes_needed,
     geometry_after_resize,
     geometry_after_set,
 )
 from safetensorops._checking.integers import as_integer
-from safetensorops._checking.rule import Followup
-from safetensorops._compat import prediction, storage_flags, storages
+from safetensorops._compat import storages
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.handlers import find_target
 
 RESIZE = "torch.Tensor.resize_"
 RESIZE_AS = ("torch.Tensor.resize_as_", "torch.resize_as_")
@@ -87,57 +83,3 @@ _REQUESTS: dict[str, Callable[..., Reallocation | None]] = {
     SET: _by_set,
     STORAGE_RESIZE: _by_storage_resize,
 }
-
-
-def forbid_growth(
-    out: Any, must_stay: Callable[[UntypedStorage], bool], object_to: Callable[[UntypedStorage], None]
-) -> Followup | None:
-    """Have torch raise, rather than reallocate an `out=` whose memory must stay where it is.
-
-    Only the kernel knows the size of its result, so the storage is not resizable for the length of the call.
-    """
-    if not storage_flags.can_freeze():
-        return None
-    pairs = [(tensor, storage_of(tensor)) for tensor in tensors_in([out])]
-    frozen = [
-        (tensor, storage)
-        for tensor, storage in pairs
-        if storage is not None and storage.resizable() and must_stay(storage)
-    ]
-    for _, storage in frozen:
-        storage_flags.set_resizable(storages.address(storage), False)
-
-    def thaw(_: object) -> None:
-        for _, storage in frozen:
-            storage_flags.set_resizable(storages.address(storage), True)
-
-    def explain(error: BaseException) -> None:
-        thaw(error)
-        if "not resizable" in str(error):
-            object_to(next((s for tensor, s in frozen if bytes_needed(tensor) > s.nbytes()), frozen[0][1]))
-
-    return Followup(after=thaw, failed=explain) if frozen else None
-
-
-class Reshaped(NamedTuple):
-    tensor: Tensor
-    storage: UntypedStorage
-    former: Geometry
-    former_nbytes: int
-
-
-def reshaped(out: Any, snapshot: list[Any]) -> Iterator[Reshaped]:
-    """The tensors of `out` that have changed geometry, on the same storage, since the core's snapshot."""
-    for tensor, entry in zip(out if isinstance(out, (tuple, list)) else [out], snapshot, strict=False):
-        storage = storage_of(tensor)
-        if entry is not None and storage is not None:
-            *geometry, nbytes, address = entry
-            former = Geometry(*geometry)
-            if address == storages.address(storage) and former != Geometry.of(tensor):
-                yield Reshaped(tensor, storage, former, nbytes)
-
-
-def predicted_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Size] | None:
-    """The shapes that the present call will give its `out`. This takes about 100 µs."""
-    target = find_target(_hooks.current_operation() or "")
-    return None if target is None else prediction.out_shapes(target.native, args, kwargs)

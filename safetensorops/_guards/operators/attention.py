@@ -9,7 +9,7 @@ from torch import Tensor
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.operands import sizes_differ
+from safetensorops._hooks.positional import sizes_differ
 
 ATTENTION_SHAPES = Rule(
     "attention-shapes",

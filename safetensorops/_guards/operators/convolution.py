@@ -12,7 +12,7 @@ from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.operators.windows import Window, per_axis, windows_of
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import outside
 
 CONV_WINDOW = Rule(
     "conv-window",

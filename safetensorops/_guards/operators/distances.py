@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safetensorops._checking.backward import has_backward, refuse_backward
 from safetensorops._checking.rule import Rule
-from safetensorops._hooks.operands import is_empty
+from safetensorops._hooks.positional import is_empty
 
 EMPTY_PDIST = Rule(
     "empty-pdist",

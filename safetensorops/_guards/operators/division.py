@@ -14,8 +14,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real, unobserved
-from safetensorops._hooks.operands import holds_outside, is_text
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import holds_outside, is_text, outside
 
 DIVISION_OVERFLOW = Rule(
     "division-overflow",

@@ -13,7 +13,7 @@ from safetensorops._checking.integers import INT64_MAX, as_integer
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan, entry, first, may_read, reads_values
 from safetensorops._compat.tensors import unobserved
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import outside
 
 ENDLESS_LOOP = Rule(
     "endless-loop",

@@ -11,8 +11,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan, values_of
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.operands import count_differs, is_empty
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import count_differs, is_empty, outside
 
 FAKE_QUANT_SHAPES = Rule(
     "fake-quant-shapes",

@@ -13,7 +13,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.operators.windows import Window, per_axis, windows_of
-from safetensorops._hooks.triggers import Trigger, outside
+from safetensorops._hooks.positional import Trigger, outside
 
 FOLD_OVERFLOW = Rule(
     "fold-overflow",

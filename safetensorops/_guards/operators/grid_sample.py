@@ -9,7 +9,7 @@ from safetensorops._checking.backward import has_backward, refuse_backward
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.tensors import unobserved
-from safetensorops._hooks.triggers import on_host, outside
+from safetensorops._hooks.positional import on_host, outside
 
 NONFINITE_GRID = Rule(
     "nonfinite-grid",

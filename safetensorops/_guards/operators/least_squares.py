@@ -9,7 +9,7 @@ from torch import Tensor
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan
 from safetensorops._compat.tensors import storage_of, unobserved
-from safetensorops._hooks.operands import is_empty
+from safetensorops._hooks.positional import is_empty
 
 EMPTY_LSTSQ = Rule(
     "empty-lstsq",

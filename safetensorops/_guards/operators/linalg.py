@@ -15,7 +15,7 @@ from safetensorops._checking.rule import Followup, Rule
 from safetensorops._checking.scanning import entry, first, may_read, reads_values
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import UnsafeOperationError
-from safetensorops._hooks.operands import more_dims
+from safetensorops._hooks.positional import more_dims
 
 LINALG_PIVOTS = Rule(
     "linalg-pivots",

@@ -12,8 +12,7 @@ from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
-from safetensorops._hooks.operands import count_differs, is_empty
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import count_differs, is_empty, outside
 
 WEIGHT_NORM_SHAPES = Rule(
     "weight-norm-shapes",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.tensors import is_real, storage_of
-from safetensorops._hooks.triggers import unstrided
+from safetensorops._hooks.positional import unstrided
 
 OPAQUE_SOURCE = Rule(
     "opaque-source",

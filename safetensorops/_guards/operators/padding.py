@@ -10,8 +10,7 @@ from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integers
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.operands import is_text
-from safetensorops._hooks.triggers import outside
+from safetensorops._hooks.positional import is_text, outside
 
 PAD_SIZES = Rule(
     "pad-sizes",

@@ -14,7 +14,7 @@ from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real, unobserved
 from safetensorops._guards.operators.windows import Pooling
-from safetensorops._hooks.triggers import on_host, outside
+from safetensorops._hooks.positional import on_host, outside
 
 POOL_EMPTY_WINDOW = Rule(
     "pool-empty-window",

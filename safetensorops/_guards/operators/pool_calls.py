@@ -15,8 +15,7 @@ from safetensorops._compat import kernels
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.operators.windows import Pooling, per_axis
-from safetensorops._hooks.operands import one_tuple
-from safetensorops._hooks.triggers import Trigger, outside, unstrided
+from safetensorops._hooks.positional import Trigger, one_tuple, outside, unstrided
 
 POOL_WINDOW = Rule(
     "pool-window",

@@ -12,8 +12,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan, values_of
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._hooks.operands import more_dims, odd_recurrence, size_at_most
-from safetensorops._hooks.triggers import on_host
+from safetensorops._hooks.positional import more_dims, odd_recurrence, on_host, size_at_most
 
 RNN_SHAPES = Rule(
     "rnn-shapes",

@@ -16,8 +16,7 @@ from safetensorops._checking.scanning import DEVICE_VALUES, entry, first, may_re
 from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._hooks.operands import absent, holds_outside, more_dims, out_of_order, size_at_most
-from safetensorops._hooks.triggers import on_device
+from safetensorops._hooks.positional import absent, holds_outside, more_dims, on_device, out_of_order, size_at_most
 
 BAG_OFFSETS = Rule(
     "bag-offsets",

@@ -16,8 +16,15 @@ from safetensorops._compat import kernels
 from safetensorops._compat.tensors import storage_of, unobserved
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.windows import per_axis
-from safetensorops._hooks.operands import holds_beyond, holds_outside, is_empty, is_false, out_of_order
-from safetensorops._hooks.triggers import TRUE_FLAG, Trigger
+from safetensorops._hooks.positional import (
+    TRUE_FLAG,
+    Trigger,
+    holds_beyond,
+    holds_outside,
+    is_empty,
+    is_false,
+    out_of_order,
+)
 
 CTC_LABELS = Rule(
     "ctc-labels",

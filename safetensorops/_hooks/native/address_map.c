@@ -34,6 +34,12 @@ int address_map_put(AddressMap *map, const void *key, void *value)
     return 0;
 }
 
+void address_map_clear(AddressMap *map)
+{
+    PyMem_Free(map->slots);
+    *map = (AddressMap){NULL, 0, 0};
+}
+
 static void address_map_remove(AddressMap *map, const void *key)
 {
     if (address_map_get(map, key) == NULL) {
@@ -62,27 +68,59 @@ static void *as_address(PyObject *number)
     return address;
 }
 
-static PyObject *set_add(PyObject *self, PyObject *number)
-{
-    AddressMap *map = &((AddressSet *)self)->map;
-    void *address = as_address(number);
-    address_sets_epoch += map->count == 0;
-    if (address == NULL || address_map_put(map, address, address) < 0) {
-        return NULL;
-    }
-    Py_RETURN_NONE;
-}
-
-static PyObject *set_discard(PyObject *self, PyObject *number)
+static int set_put(PyObject *self, PyObject *number, PyObject *note)
 {
     AddressMap *map = &((AddressSet *)self)->map;
     void *address = as_address(number);
     if (address == NULL) {
-        return NULL;
+        return -1;
     }
-    address_sets_epoch += map->count == 1;
-    address_map_remove(map, address);
-    Py_RETURN_NONE;
+    PyObject *former = address_map_get(map, address);
+    address_sets_epoch += map->count == (note == NULL);
+    if (note == NULL) {
+        address_map_remove(map, address);
+    } else if (address_map_put(map, address, note) < 0) {
+        return -1;
+    }
+    Py_XINCREF(note);
+    Py_XDECREF(former); /* last, since it may run code that comes back here */
+    return 0;
+}
+
+static PyObject *set_add(PyObject *self, PyObject *number)
+{
+    return set_put(self, number, Py_None) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *set_discard(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count == 0) {
+        return PyErr_Format(PyExc_TypeError, "discard takes an address");
+    }
+    return set_put(self, args[0], NULL) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *set_get(PyObject *self, PyObject *number)
+{
+    void *address = as_address(number);
+    PyObject *note = address == NULL ? NULL : address_map_get(&((AddressSet *)self)->map, address);
+    return address == NULL ? NULL : Py_NewRef(note != NULL ? note : Py_None);
+}
+
+static PyObject *set_copy(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    PyObject *dict = PyDict_New(); /* the one allocation that can start the collector, which may change the map */
+    const AddressMap *map = &((AddressSet *)self)->map;
+    for (size_t i = 0; dict != NULL && map->slots != NULL && i <= map->mask; i++) {
+        if (map->slots[i].key != NULL) {
+            PyObject *number = PyLong_FromVoidPtr((void *)map->slots[i].key);
+            if (number == NULL || PyDict_SetItem(dict, number, map->slots[i].value) < 0) {
+                Py_CLEAR(dict);
+            }
+            Py_XDECREF(number);
+        }
+    }
+    return dict;
 }
 
 static int set_contains(PyObject *self, PyObject *number)
@@ -98,26 +136,35 @@ static Py_ssize_t set_length(PyObject *self)
 
 static void set_dealloc(PyObject *self)
 {
-    PyMem_Free(((AddressSet *)self)->map.slots);
+    AddressMap *map = &((AddressSet *)self)->map;
+    for (size_t i = 0; map->slots != NULL && i <= map->mask; i++) {
+        Py_XDECREF((PyObject *)map->slots[i].value);
+    }
+    address_map_clear(map);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef set_methods[] = {
     {"add", set_add, METH_O, NULL},
-    {"discard", set_discard, METH_O, NULL},
+    {"discard", (PyCFunction)(void (*)(void))set_discard, METH_FASTCALL,
+     "Further arguments are ignored, so that it can be the callback of a weak reference."},
+    {"get", set_get, METH_O, "The note on an address, or None."},
+    {"copy", set_copy, METH_NOARGS, "A dict of the addresses and their notes."},
     {NULL, NULL, 0, NULL},
 };
 
 static PySequenceMethods set_as_sequence = {.sq_length = set_length, .sq_contains = set_contains};
+static PyMappingMethods set_as_mapping = {.mp_ass_subscript = set_put};
 
 PyTypeObject AddressSetType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "safetensorops._hooks._core.AddressSet",
-    .tp_doc = "A set of addresses that a trigger can consult without making Python integers.",
+    .tp_doc = "A set of addresses that triggers can consult. `addresses[address] = note` adds one with a note.",
     .tp_basicsize = sizeof(AddressSet),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = PyType_GenericNew,
     .tp_dealloc = set_dealloc,
     .tp_methods = set_methods,
     .tp_as_sequence = &set_as_sequence,
+    .tp_as_mapping = &set_as_mapping,
 };

@@ -1,4 +1,4 @@
-/* A hash table from addresses to pointers, and the Python set that is built on it. */
+/* A hash table from addresses to pointers, and the Python type that is built on it. */
 #ifndef SAFETENSOROPS_ADDRESS_MAP_H
 #define SAFETENSOROPS_ADDRESS_MAP_H
 
@@ -37,6 +37,7 @@ static inline void *address_map_get(const AddressMap *map, const void *key)
 }
 
 int address_map_put(AddressMap *map, const void *key, void *value);
+void address_map_clear(AddressMap *map);
 
 typedef struct {
     PyObject_HEAD

@@ -1,16 +1,37 @@
 #include "call.h"
 
-PyObject *call_keyword(const Call *call, PyObject *name)
+int selector_from_python(PyObject *description, void *address)
 {
-    PyObject *given, *value;
-    for (Py_ssize_t cursor = 0; call_next_keyword(call, &cursor, &given, &value);) {
-        if (given == name
-            || (PyUnicode_Check(given) && PyUnicode_GET_LENGTH(given) == PyUnicode_GET_LENGTH(name)
-                && PyUnicode_Compare(given, name) == 0)) {
-            return value;
+    Selector *selector = address;
+    unsigned long long positions;
+    if (!PyTuple_Check(description) || !PyArg_ParseTuple(description, "KO", &positions, &selector->keywords)) {
+        PyErr_Format(PyExc_TypeError, "%R selects no arguments", description);
+        return 0;
+    }
+    selector->positions = positions;
+    bool valid = selector->keywords == Py_None || PyTuple_Check(selector->keywords);
+    for (Py_ssize_t i = 0; valid && selector->keywords != Py_None && i < PyTuple_GET_SIZE(selector->keywords); i++) {
+        PyObject *name = PyTuple_GET_ITEM(selector->keywords, i);
+        valid = PyUnicode_CheckExact(name) && PyUnicode_CHECK_INTERNED(name);
+    }
+    if (!valid) {
+        PyErr_Format(PyExc_TypeError, "keywords are a tuple of interned names, not %R", selector->keywords);
+    }
+    return valid;
+}
+
+bool any_item(PyObject *sequence, ItemTest test, const void *context, int depth)
+{
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++) {
+        PyObject *item = PySequence_Fast_GET_ITEM(sequence, i);
+        if (i == 0 && PyList_Check(sequence) && (PyLong_Check(item) || PyFloat_CheckExact(item))) {
+            return false;
+        }
+        if (is_sequence(item) ? depth == 0 && any_item(item, test, context, 1) : test(context, item)) {
+            return true;
         }
     }
-    return NULL;
+    return false;
 }
 
 PyObject *call_pack_positionals(const Call *call)

@@ -14,11 +14,15 @@ typedef struct {
     PyObject *kwargs;  /* the keywords as a dict, or NULL; never both */
 } Call;
 
-/* Where an argument may be found. Position 0 is self in a method; -1 means "by name only". */
+/* Some of a call's arguments, wherever they may be found. Position 0 is self in a method. */
 typedef struct {
-    Py_ssize_t position;
-    PyObject *name; /* a str, or None */
-} Argument;
+    uint64_t positions; /* the last bit stands for all later positions too */
+    PyObject *keywords; /* a tuple of interned names, or None for all */
+} Selector;
+
+typedef struct {
+    Py_ssize_t position, keyword;
+} Cursor;
 
 static inline Call call_from_tuple(PyObject *self, PyObject *tuple, PyObject *kwargs)
 {
@@ -57,30 +61,75 @@ static inline bool call_next_keyword(const Call *call, Py_ssize_t *cursor, PyObj
     return true;
 }
 
-PyObject *call_keyword(const Call *call, PyObject *name);
-
-/* The argument's value, or NULL if it was not given. Never raises. */
-static inline PyObject *call_argument(const Call *call, Argument argument)
+static inline bool selects_keyword(const Selector *selector, PyObject *name)
 {
-    if (argument.position >= 0 && argument.position < call_positional_count(call)) {
-        return call_positional(call, argument.position);
+    if (selector->keywords == Py_None) {
+        return true;
     }
-    return argument.name != Py_None && call_has_keywords(call) ? call_keyword(call, argument.name) : NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(selector->keywords); i++) {
+        PyObject *wanted = PyTuple_GET_ITEM(selector->keywords, i);
+        if (name == wanted
+            || (PyUnicode_Check(name) && !PyUnicode_CHECK_INTERNED(name) && PyUnicode_Compare(name, wanted) == 0)) {
+            return true;
+        }
+    }
+    return false;
 }
+
+/* The next selected argument that was given, or NULL. `cursor` starts as zeroes. Never raises. */
+static inline PyObject *call_next(const Call *call, const Selector *selector, Cursor *cursor)
+{
+    for (Py_ssize_t count = call_positional_count(call); cursor->position < count;) {
+        uint64_t rest = selector->positions >> Py_MIN(cursor->position, 63);
+        if (rest == 0) {
+            break;
+        }
+        cursor->position++;
+        if (rest & 1) {
+            return call_positional(call, cursor->position - 1);
+        }
+    }
+    PyObject *name, *value;
+    while (call_next_keyword(call, &cursor->keyword, &name, &value)) {
+        if (selects_keyword(selector, name)) {
+            return value;
+        }
+    }
+    return NULL;
+}
+
+static inline PyObject *call_first(const Call *call, const Selector *selector)
+{
+    return call_next(call, selector, &(Cursor){0, 0});
+}
+
+/* For PyArg_ParseTuple's "O&": read (positions, keywords), and borrow the keywords. */
+int selector_from_python(PyObject *description, void *selector);
 
 /* New references: all positional arguments, self first; and the keywords. */
 PyObject *call_pack_positionals(const Call *call);
 PyObject *call_pack_keywords(const Call *call);
 
-/* The items of a list or tuple, or else the value alone. */
-static inline Py_ssize_t spread(PyObject *const *value, PyObject *const **items)
+static inline bool is_sequence(PyObject *value)
 {
-    if (PyTuple_Check(*value) || PyList_Check(*value)) {
-        *items = PySequence_Fast_ITEMS(*value);
-        return PySequence_Fast_GET_SIZE(*value);
+    return PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_LIST_SUBCLASS);
+}
+
+typedef bool (*ItemTest)(const void *context, PyObject *item);
+
+/* Whether an item of a list, or of a list in it, passes a test. Data for a constructor is passed over. */
+bool any_item(PyObject *sequence, ItemTest test, const void *context, int depth);
+
+/* The same for the selected arguments, and for the items of those that are lists or tuples. */
+static inline bool any_operand(const Call *call, const Selector *selector, ItemTest test, const void *context)
+{
+    Cursor cursor = {0, 0};
+    for (PyObject *value; (value = call_next(call, selector, &cursor)) != NULL;) {
+        if (is_sequence(value) ? any_item(value, test, context, 0) : test(context, value)) {
+            return true;
+        }
     }
-    *items = value;
-    return 1;
+    return false;
 }
 
 #endif

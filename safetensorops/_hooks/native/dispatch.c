@@ -1,14 +1,8 @@
 /* Runs Python before and after the original, never around it: a frame in between would move
  * torch's warnings and tracebacks. The protocol is described in _hooks/handlers.py. */
-#include "hook.h"
+#include "progress.h"
 #include "site.h"
 #include "snapshot.h"
-
-#ifdef _MSC_VER
-#define THREAD_LOCAL __declspec(thread)
-#else
-#define THREAD_LOCAL _Thread_local
-#endif
 
 #if PY_VERSION_HEX < 0x030D0000
 #define Py_IsFinalizing _Py_IsFinalizing
@@ -20,33 +14,70 @@ typedef struct {
     uintptr_t fingerprint;
 } Running;
 
+/* A check that is running. Nobody else's code runs inside it, so checks end in the order of the C stack. */
 typedef struct {
-    PyObject *operation; /* set while a handler runs, and then hooks let every call through */
+    PyObject *operation;
+    PyObject *afterwards; /* a list of what to call once it has ended, or NULL */
+    PyObject **undo;      /* where its call keeps such a list, or NULL if it has no call */
+} Check;
+
+typedef struct {
+    Check *check; /* while it is set, hooks let every call through */
     Running running;
 } ThreadState;
 
 static THREAD_LOCAL ThreadState thread;
-static PyObject *out_keyword;
 
 typedef struct {
+    const Site *site;
     Hook *hook;
-    uint32_t pending;          /* handlers still to run once the original has ended */
+    uint64_t pending;          /* handlers still to run once the original has ended */
     Call call;
     PyObject *args, *kwargs;   /* the call as Python sees it, packed when first needed */
     PyObject *replaced;        /* owns `call.tuple` after a handler has replaced the arguments */
     PyObject *result, *error;  /* at most one is set */
-    PyObject *subject;         /* what `snapshot` describes, or NULL */
+    PyObject *undo;            /* a list of what to call at the very end, or NULL */
+    bool has_snapshot;
     Snapshot snapshot;
     PyObject *finish[MAX_HANDLERS]; /* valid for pending handlers of STAGE_BEFORE */
 } Dispatch;
 
-static PyObject *call_as(PyObject *operation, PyObject *callable, PyObject *const *args, Py_ssize_t count)
+static int append_to(PyObject **list, PyObject *item)
 {
-    PyObject *outer = thread.operation;
-    thread.operation = operation;
+    if (*list == NULL && (*list = PyList_New(0)) == NULL) {
+        return -1;
+    }
+    return PyList_Append(*list, item);
+}
+
+static PyObject *run_check(Check check, PyObject *callable, PyObject *const *args, Py_ssize_t count)
+{
+    ThreadState *state = &thread;
+    Check *outer = state->check;
+    state->check = &check;
     PyObject *result = PyObject_Vectorcall(callable, args, (size_t)count, NULL);
-    thread.operation = outer;
+    state->check = outer;
+    for (Py_ssize_t i = 0; result != NULL && check.afterwards != NULL && i < PyList_GET_SIZE(check.afterwards); i++) {
+        PyObject *action = PyList_GET_ITEM(check.afterwards, i);
+        PyObject *outcome = outer == NULL ? PyObject_CallNoArgs(action) : NULL;
+        if (outer == NULL ? outcome == NULL : append_to(&outer->afterwards, action) < 0) {
+            Py_CLEAR(result);
+        }
+        Py_XDECREF(outcome);
+    }
+    Py_XDECREF(check.afterwards);
     return result;
+}
+
+PyObject *dispatch_unseen(PyObject *operation, PyObject *callable, PyObject *const *args, Py_ssize_t count)
+{
+    return run_check((Check){operation, NULL, NULL}, callable, args, count);
+}
+
+bool dispatch_is_paused(void)
+{
+    /* While the interpreter is torn down, the handlers' own modules may be gone. */
+    return thread.check != NULL || Py_IsFinalizing();
 }
 
 /* From now on the call fails with `error`, whose reference is stolen. */
@@ -75,7 +106,7 @@ static void fail_with_raised(Dispatch *state)
 /* A handler's answer, or NULL if it has failed the call by raising or returning an exception. */
 static PyObject *ask(Dispatch *state, PyObject *callback, PyObject *const *args, Py_ssize_t count)
 {
-    PyObject *answer = call_as(state->hook->operation, callback, args, count);
+    PyObject *answer = run_check((Check){state->site->operation, NULL, &state->undo}, callback, args, count);
     if (answer == NULL) {
         fail_with_raised(state);
     } else if (PyExceptionInstance_Check(answer)) {
@@ -102,8 +133,8 @@ static bool pack_arguments(Dispatch *state)
 static int replace_arguments(Dispatch *state, PyObject *args, PyObject *kwargs)
 {
     Py_ssize_t skip = state->call.self != NULL;
-    if (!site_accepts(state->hook->site, &state->call, args)) {
-        PyErr_Format(PyExc_TypeError, "a handler of %U returned unfit arguments", state->hook->operation);
+    if (!site_accepts(state->site, &state->call, args)) {
+        PyErr_Format(PyExc_TypeError, "a handler of %U returned unfit arguments", state->site->operation);
         return -1;
     }
     PyObject *rest = PyTuple_GetSlice(args, skip, PyTuple_GET_SIZE(args));
@@ -125,68 +156,83 @@ static void run_before(Dispatch *state, int index)
     PyObject *answer = ask(state, state->hook->handlers[index].callback,
                            (PyObject *[]){state->args, state->kwargs}, 2);
     PyObject *args, *kwargs, *finish;
-    if (answer != NULL && answer != Py_None) {
+    if (answer == Py_True) {
+        if (handler_remember(&state->hook->handlers[index], &state->call) < 0) {
+            fail_with_raised(state);
+        }
+    } else if (answer != NULL && answer != Py_None) {
         if (!PyArg_ParseTuple(answer, "O!O!O", &PyTuple_Type, &args, &PyDict_Type, &kwargs, &finish)
             || ((args != state->args || kwargs != state->kwargs) && replace_arguments(state, args, kwargs) < 0)) {
             fail_with_raised(state);
         } else if (finish != Py_None) {
             state->finish[index] = Py_NewRef(finish);
-            state->pending |= 1u << index;
+            state->pending |= 1ull << index;
         }
     }
     Py_XDECREF(answer);
 }
 
-static void take_snapshot(Dispatch *state)
+static bool outcome_matches(const Dispatch *state, Outcome outcome)
 {
-    PyObject *subject = call_argument(&state->call, (Argument){-1, out_keyword});
-    subject = subject != NULL ? subject : state->call.self;
-    if (subject == NULL) {
-        return;
-    }
-    if (snapshot_take(&state->snapshot, subject) < 0) {
-        fail_with_raised(state);
-    } else {
-        state->subject = Py_NewRef(subject);
+    switch (outcome) {
+    case OUTCOME_NOT_SELF:
+        return call_positional_count(&state->call) == 0 || state->result != call_positional(&state->call, 0);
+    case OUTCOME_RESHAPED:
+        return state->has_snapshot && snapshot_differs(&state->snapshot);
+    case OUTCOME_OVERRUNS:
+        return state->has_snapshot && snapshot_overruns(&state->snapshot);
+    default:
+        return true;
     }
 }
 
-static bool outcome_matches(Dispatch *state, const Handler *handler)
+static void run_finish(Dispatch *state, PyObject *finish)
 {
-    if (handler->outcome == OUTCOME_NOT_SELF) {
-        return state->result != state->call.self;
+    PyObject *ending[] = {state->result ? state->result : Py_None, state->error ? state->error : Py_None};
+    PyObject *answer = ask(state, finish, ending, 2);
+    if (answer != NULL && state->result != NULL && PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == 1) {
+        Py_SETREF(state->result, Py_NewRef(PyTuple_GET_ITEM(answer, 0)));
     }
-    if (handler->outcome == OUTCOME_RESHAPED) {
-        int differs = state->subject == NULL ? 0 : snapshot_differs(&state->snapshot, state->subject);
-        if (differs < 0) {
-            fail_with_raised(state);
-        }
-        return differs > 0;
-    }
-    return true;
+    Py_XDECREF(answer);
+    Py_DECREF(finish);
 }
 
-static void run_after(Dispatch *state, int index)
+static void run_after(Dispatch *state, const Handler *handler)
 {
-    const Handler *handler = &state->hook->handlers[index];
-    if (handler->stage == STAGE_BEFORE) {
-        PyObject *ending[] = {state->result ? state->result : Py_None, state->error ? state->error : Py_None};
-        Py_XDECREF(ask(state, state->finish[index], ending, 2));
-        Py_DECREF(state->finish[index]);
+    PyObject *ending = handler->stage == STAGE_FAILED ? state->error : state->result, *geometry = NULL;
+    if (ending == NULL || !outcome_matches(state, handler->outcome)) {
         return;
     }
-    PyObject *ending = handler->stage == STAGE_AFTER ? state->result : state->error;
-    if (ending == NULL || !outcome_matches(state, handler) || !pack_arguments(state)) {
+    if (handler->stage == STAGE_RESULT) {
+        Py_XDECREF(ask(state, handler->callback, &ending, 1));
         return;
     }
-    PyObject *geometry = NULL;
-    if (handler->outcome == OUTCOME_RESHAPED && (geometry = snapshot_to_python(&state->snapshot)) == NULL) {
+    if (!pack_arguments(state)) {
+        return;
+    }
+    if (needs_snapshot(handler->outcome) && (geometry = snapshot_to_python(&state->snapshot)) == NULL) {
         fail_with_raised(state);
         return;
     }
     Py_XDECREF(ask(state, handler->callback, (PyObject *[]){state->args, state->kwargs, ending, geometry},
                    geometry == NULL ? 3 : 4));
     Py_XDECREF(geometry);
+}
+
+/* An action in Python can be cut short by a signal handler, and then gets a second try. */
+static void run_undo(Dispatch *state)
+{
+    for (Py_ssize_t i = PyList_GET_SIZE(state->undo) - 1; i >= 0; i--) {
+        PyObject *outcome = NULL;
+        for (int tries = 0; outcome == NULL && tries < 2; tries++) {
+            outcome = dispatch_unseen(state->site->operation, PyList_GET_ITEM(state->undo, i), NULL, 0);
+            if (outcome == NULL) {
+                fail_with_raised(state);
+            }
+        }
+        Py_XDECREF(outcome);
+    }
+    Py_DECREF(state->undo);
 }
 
 static Running identify(const Site *site, const Call *call)
@@ -198,18 +244,12 @@ static Running identify(const Site *site, const Call *call)
     return (Running){site, fingerprint};
 }
 
-/* A torch function mode or a subclass repeats the user's call from inside the original. */
-static bool is_repeat(const Site *site, const Call *call)
+static void run_original(Dispatch *state, ThreadState *ours)
 {
-    return thread.running.site == site && thread.running.fingerprint == identify(site, call).fingerprint;
-}
-
-static void run_original(Dispatch *state)
-{
-    Running outer = thread.running;
-    thread.running = identify(state->hook->site, &state->call);
-    state->result = site_call_original(state->hook->site, &state->call);
-    thread.running = outer;
+    Running outer = ours->running;
+    ours->running = identify(state->site, &state->call);
+    state->result = site_call_original(state->site, &state->call);
+    ours->running = outer;
     if (state->result == NULL) {
         fail_with_raised(state);
     }
@@ -217,9 +257,11 @@ static void run_original(Dispatch *state)
 
 static PyObject *conclude(Dispatch *state)
 {
-    if (state->subject != NULL) {
+    if (state->undo != NULL) {
+        run_undo(state);
+    }
+    if (state->has_snapshot) {
         snapshot_release(&state->snapshot);
-        Py_DECREF(state->subject);
     }
     Py_XDECREF(state->args);
     Py_XDECREF(state->kwargs);
@@ -231,54 +273,56 @@ static PyObject *conclude(Dispatch *state)
     return state->result;
 }
 
-PyObject *dispatch(Hook *hook, uint32_t fired, const Call *call)
+PyObject *dispatch(const Site *site, uint64_t fired, const Call *call)
 {
-    /* While the interpreter is torn down, the handlers' own modules may be gone. */
-    if (thread.operation != NULL || is_repeat(hook->site, call) || Py_IsFinalizing()) {
-        return site_call_original(hook->site, call);
+    ThreadState *ours = &thread;
+    /* A torch function mode or a subclass repeats the user's call from inside the original. */
+    bool is_repeat = ours->running.site == site && ours->running.fingerprint == identify(site, call).fingerprint;
+    if (is_repeat || (ours->check != NULL && !site->hook->sees_checks) || Py_IsFinalizing()) {
+        return site_call_original(site, call);
     }
     Dispatch state; /* its arrays are left uninitialised: zeroing them would cost more than the rest */
-    state.hook = (Hook *)Py_NewRef(hook); /* another thread may switch the guards off meanwhile */
+    Hook *hook = state.hook = (Hook *)Py_NewRef(site->hook); /* another thread may switch the guards off meanwhile */
+    state.site = site;
     state.pending = 0;
     state.call = *call;
-    state.args = state.kwargs = state.replaced = state.result = state.error = state.subject = NULL;
+    state.args = state.kwargs = state.replaced = state.result = state.error = state.undo = NULL;
+    state.has_snapshot = false;
 
-    int count = (int)Py_SIZE(hook);
     bool wants_snapshot = false;
-    for (int i = 0; i < count && state.error == NULL; i++) {
-        if (!(fired >> i & 1)) {
-            continue;
-        }
-        if (hook->handlers[i].stage == STAGE_BEFORE) {
-            run_before(&state, i);
+    for (; fired != 0 && state.error == NULL; fired &= fired - 1) {
+        int index = lowest_bit(fired);
+        if (hook->handlers[index].stage == STAGE_BEFORE) {
+            run_before(&state, index);
         } else {
-            state.pending |= 1u << i;
-            wants_snapshot |= hook->handlers[i].outcome == OUTCOME_RESHAPED;
+            state.pending |= 1ull << index;
+            wants_snapshot |= needs_snapshot(hook->handlers[index].outcome);
         }
     }
     if (wants_snapshot && state.error == NULL) {
-        take_snapshot(&state);
+        state.has_snapshot = true;
+        if (snapshot_take(&state.snapshot, &state.call, &hook->mutated) < 0) {
+            fail_with_raised(&state);
+        }
     }
     if (state.error == NULL) {
-        run_original(&state);
+        run_original(&state, ours);
     }
-    for (int i = count - 1; i >= 0; i--) {
-        if (state.pending >> i & 1) {
-            run_after(&state, i);
+    while (state.pending != 0) {
+        int index = highest_bit(state.pending);
+        state.pending ^= 1ull << index;
+        if (hook->handlers[index].stage == STAGE_BEFORE) {
+            run_finish(&state, state.finish[index]);
+        } else {
+            run_after(&state, &hook->handlers[index]);
         }
     }
     return conclude(&state);
 }
 
-int dispatch_init(void)
+PyObject *dispatch_operation_checked(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    out_keyword = PyUnicode_InternFromString("out");
-    return out_keyword == NULL ? -1 : 0;
-}
-
-PyObject *dispatch_current_operation(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
-{
-    return Py_NewRef(thread.operation != NULL ? thread.operation : Py_None);
+    return Py_NewRef(thread.check != NULL ? thread.check->operation : Py_None);
 }
 
 PyObject *dispatch_call_as(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
@@ -286,5 +330,21 @@ PyObject *dispatch_call_as(PyObject *Py_UNUSED(module), PyObject *const *args, P
     if (count < 2) {
         return PyErr_Format(PyExc_TypeError, "call_as takes an operation and a callable");
     }
-    return call_as(args[0], args[1], args + 2, count - 2);
+    return dispatch_unseen(args[0], args[1], args + 2, count - 2);
+}
+
+PyObject *dispatch_afterwards(PyObject *Py_UNUSED(module), PyObject *action)
+{
+    if (thread.check == NULL) {
+        return PyObject_CallNoArgs(action);
+    }
+    return append_to(&thread.check->afterwards, action) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+PyObject *dispatch_at_end(PyObject *Py_UNUSED(module), PyObject *action)
+{
+    if (thread.check == NULL || thread.check->undo == NULL) {
+        Py_RETURN_FALSE;
+    }
+    return append_to(thread.check->undo, action) < 0 ? NULL : Py_NewRef(Py_True);
 }

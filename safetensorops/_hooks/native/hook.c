@@ -2,41 +2,87 @@
 
 #include <stddef.h>
 
-#include "site.h"
+#include "signature.h"
+
+enum { MOST_SIGNATURES = 2048 }; /* then the table starts afresh */
+
+static void arm(Hook *hook)
+{
+    hook->epoch = address_sets_epoch;
+    hook->armed[false] = hook->armed[true] = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
+        hook->armed[false] |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, false) << i;
+        hook->armed[true] |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, true) << i;
+    }
+}
+
+uint64_t hook_fired(Hook *hook, const Call *call)
+{
+    if (hook->epoch != address_sets_epoch) {
+        arm(hook);
+    }
+    const void *signatures[MEMORY_KINDS] = {NULL};
+    uint64_t fired = 0;
+    for (uint64_t rest = hook->armed[call_has_keywords(call)]; rest != 0; rest &= rest - 1) {
+        const Handler *handler = &hook->handlers[lowest_bit(rest)];
+        if (!trigger_fires(handler->trigger, call)) {
+            continue;
+        }
+        const void **signature = &signatures[handler->memory];
+        if (handler->passed.count > 0 && *signature == NULL) {
+            *signature = signature_of(call, handler->memory == MEMORY_WITH_FLOATS);
+        }
+        if (*signature == NULL || address_map_get(&handler->passed, *signature) == NULL) {
+            fired |= rest & (~rest + 1);
+        }
+    }
+    return fired;
+}
+
+int handler_remember(Handler *handler, const Call *call)
+{
+    void *signature = handler->memory == MEMORY_NONE ? NULL : signature_of(call, handler->memory == MEMORY_WITH_FLOATS);
+    if (handler->passed.count == MOST_SIGNATURES) {
+        address_map_clear(&handler->passed);
+    }
+    return signature == NULL ? 0 : address_map_put(&handler->passed, signature, signature);
+}
 
 static int parse_handler(PyObject *description, Handler *handler)
 {
-    int stage, outcome;
+    int stage, outcome, memory;
     if (!PyTuple_Check(description)) {
         PyErr_Format(PyExc_TypeError, "a handler is a tuple, not %R", description);
         return -1;
     }
-    if (!PyArg_ParseTuple(description, "O!Oii", &TriggerType, &handler->trigger, &handler->callback, &stage,
-                          &outcome)) {
+    if (!PyArg_ParseTuple(description, "O!Oiii", &TriggerType, &handler->trigger, &handler->callback, &stage,
+                          &outcome, &memory)) {
         return -1;
     }
     handler->stage = (Stage)stage;
     handler->outcome = (Outcome)outcome;
+    handler->memory = memory > 0 && memory < MEMORY_KINDS ? (Memory)memory : MEMORY_NONE;
     return 0;
 }
 
 static PyObject *hook_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *target, *operation, *handlers;
-    if (!PyArg_ParseTuple(args, "OUO!", &target, &operation, &PyTuple_Type, &handlers)) {
+    PyObject *handlers;
+    Selector mutated;
+    int sees_checks;
+    if (!PyArg_ParseTuple(args, "O!O&p", &PyTuple_Type, &handlers, selector_from_python, &mutated, &sees_checks)) {
         return NULL;
     }
     if (PyTuple_GET_SIZE(handlers) > MAX_HANDLERS) {
-        return PyErr_Format(PyExc_ValueError, "%U has more than %d handlers", operation, MAX_HANDLERS);
+        return PyErr_Format(PyExc_ValueError, "a hook cannot have more than %d handlers", MAX_HANDLERS);
     }
-    Site *site = site_for(target);
-    Hook *hook = site == NULL ? NULL : (Hook *)type->tp_alloc(type, PyTuple_GET_SIZE(handlers));
+    Hook *hook = (Hook *)type->tp_alloc(type, PyTuple_GET_SIZE(handlers));
     if (hook == NULL) {
         return NULL;
     }
-    hook->site = site;
-    hook->operation = Py_NewRef(operation);
-    hook->owner = Py_NewRef(handlers);
+    hook->owner = Py_NewRef(args);
+    hook->mutated = mutated;
+    hook->sees_checks = sees_checks;
     for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
         if (parse_handler(PyTuple_GET_ITEM(handlers, i), &hook->handlers[i]) < 0) {
             Py_DECREF(hook);
@@ -46,19 +92,11 @@ static PyObject *hook_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)hook;
 }
 
-void hook_arm(Hook *hook)
-{
-    hook->epoch = address_sets_epoch;
-    hook->armed[false] = hook->armed[true] = 0;
-    for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
-        hook->armed[false] |= (uint32_t)trigger_is_armed(hook->handlers[i].trigger, false) << i;
-        hook->armed[true] |= (uint32_t)trigger_is_armed(hook->handlers[i].trigger, true) << i;
-    }
-}
-
 static void hook_dealloc(PyObject *self)
 {
-    Py_DECREF(((Hook *)self)->operation);
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) {
+        address_map_clear(&((Hook *)self)->handlers[i].passed);
+    }
     Py_DECREF(((Hook *)self)->owner);
     Py_TYPE(self)->tp_free(self);
 }
@@ -66,7 +104,7 @@ static void hook_dealloc(PyObject *self)
 PyTypeObject HookType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "safetensorops._hooks._core.Hook",
-    .tp_doc = "Hook(target, operation, ((trigger, callback, stage, outcome), ...)), inert until activated.",
+    .tp_doc = "Hook(((trigger, callback, stage, outcome, memory), ...), mutated arguments, sees checks)",
     .tp_basicsize = offsetof(Hook, handlers),
     .tp_itemsize = sizeof(Handler),
     .tp_flags = Py_TPFLAGS_DEFAULT,

@@ -5,56 +5,66 @@
 #include "address_map.h"
 #include "trigger.h"
 
+#ifdef _MSC_VER
+#include <intrin.h>
+static inline int lowest_bit(uint64_t bits) { unsigned long bit; _BitScanForward64(&bit, bits); return (int)bit; }
+static inline int highest_bit(uint64_t bits) { unsigned long bit; _BitScanReverse64(&bit, bits); return (int)bit; }
+#else
+static inline int lowest_bit(uint64_t bits) { return __builtin_ctzll(bits); }
+static inline int highest_bit(uint64_t bits) { return 63 - __builtin_clzll(bits); }
+#endif
+
 typedef struct Site Site;
 
-/* These two mirror the enums of the same names in _hooks/handlers.py. */
-typedef enum { STAGE_BEFORE, STAGE_AFTER, STAGE_FAILED } Stage;
-typedef enum { OUTCOME_ANY, OUTCOME_NOT_SELF, OUTCOME_RESHAPED } Outcome;
+/* These mirror the enums of the same names in _hooks/handlers.py. */
+typedef enum { STAGE_BEFORE, STAGE_AFTER, STAGE_FAILED, STAGE_RESULT } Stage;
+typedef enum { OUTCOME_ANY, OUTCOME_NOT_SELF, OUTCOME_RESHAPED, OUTCOME_OVERRUNS } Outcome;
+typedef enum { MEMORY_NONE, MEMORY_WITHOUT_FLOATS, MEMORY_WITH_FLOATS, MEMORY_KINDS } Memory;
 
-enum { MAX_HANDLERS = 32 }; /* the bits of a mask */
+static inline bool needs_snapshot(Outcome outcome)
+{
+    return outcome >= OUTCOME_RESHAPED;
+}
+
+enum { MAX_HANDLERS = 64 }; /* the bits of a mask */
 
 typedef struct {
     const Trigger *trigger;
-    PyObject *callback;
+    Memory memory;
     Stage stage;
     Outcome outcome;
+    AddressMap passed; /* signatures */
+    PyObject *callback;
 } Handler;
 
 typedef struct {
     PyObject_VAR_HEAD
-    Site *site;
-    PyObject *operation; /* the name under which findings are reported */
-    PyObject *owner;     /* the tuple that keeps the handlers' members alive */
-    uint64_t epoch;      /* of the address sets, when `armed` was worked out */
-    uint32_t armed[2];   /* the handlers that can fire on a call without keywords, and with them */
+    uint64_t epoch;    /* of the address sets, when `armed` was worked out */
+    uint64_t armed[2]; /* the handlers that can fire on a call without keywords, and with them */
+    bool sees_checks;  /* whether it also fires for the calls that a check makes */
+    Selector mutated;  /* the arguments whose geometry the call may change */
+    PyObject *owner;   /* the tuple that keeps the members alive */
     Handler handlers[1];
 } Hook;
 
 extern PyTypeObject HookType;
 
-void hook_arm(Hook *hook);
+/* A bit for each handler that must see the call. This is all that a safe call pays. */
+uint64_t hook_fired(Hook *hook, const Call *call);
 
-/* A bit for each handler whose trigger fires. This is all that a safe call pays. */
-static inline uint32_t hook_fired(Hook *hook, const Call *call)
-{
-    if (hook == NULL) {
-        return 0;
-    }
-    if (hook->epoch != address_sets_epoch) {
-        hook_arm(hook);
-    }
-    uint32_t fired = 0;
-    for (uint32_t i = 0, rest = hook->armed[call_has_keywords(call)]; rest != 0; i++, rest >>= 1) {
-        fired |= (uint32_t)((rest & 1) && trigger_fires(hook->handlers[i].trigger, call)) << i;
-    }
-    return fired;
-}
+/* The handler need not see this call's signature again. */
+int handler_remember(Handler *handler, const Call *call);
 
-/* Make the call, with the fired handlers before and after it. */
-PyObject *dispatch(Hook *hook, uint32_t fired, const Call *call);
+/* Make the call, with the fired handlers of the site's hook before and after it. */
+PyObject *dispatch(const Site *site, uint64_t fired, const Call *call);
 
-int dispatch_init(void);
-PyObject *dispatch_current_operation(PyObject *module, PyObject *unused);
+/* Call Python as a check, so that no hook fires inside it. */
+PyObject *dispatch_unseen(PyObject *operation, PyObject *callable, PyObject *const *args, Py_ssize_t count);
+bool dispatch_is_paused(void);
+
+PyObject *dispatch_operation_checked(PyObject *module, PyObject *unused);
 PyObject *dispatch_call_as(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *dispatch_afterwards(PyObject *module, PyObject *action);
+PyObject *dispatch_at_end(PyObject *module, PyObject *action);
 
 #endif

@@ -1,67 +1,66 @@
 #include "layout.h"
 
+#include <stddef.h>
+
+#include "loans.h"
 #include "snapshot.h"
 
 Layout layout;
 
-PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
+#define NUMBER(field) {#field, offsetof(Layout, field)}
+#define LOAN(kind) NUMBER(kind.deleter), NUMBER(kind.mark_offset), NUMBER(kind.mark), NUMBER(kind.lender)
+
+static const struct {
+    const char *name;
+    size_t offset;
+} numbers[] = {
+    NUMBER(tensor_impl), NUMBER(storage_impl), NUMBER(use_count), NUMBER(storage), NUMBER(autograd_meta),
+    NUMBER(ndim), NUMBER(storage_offset), NUMBER(dtype), NUMBER(keys), NUMBER(requires_grad), NUMBER(grad_fn),
+    NUMBER(nbytes), NUMBER(resizable), NUMBER(allocator), NUMBER(device_type), NUMBER(data), NUMBER(context),
+    NUMBER(deleter), LOAN(array_loan), LOAN(buffer_loan), NUMBER(signed_integers),
+};
+
+PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    static char *names[] = {"tensor_type", "storage_type", "itemsizes", "tensor_impl", "storage_impl",
-                            "use_count", "storage", "ndim", "storage_offset", "dtype", "nbytes",
-                            "allocator", "device_type", "data", "signed_integers", NULL};
+    static PyObject *owner; /* of the objects in `layout` */
     Layout found = {0};
-    PyObject *itemsizes = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O!O!SnnnnnnnnnnnL", names, &PyType_Type, &found.tensor_type,
-                                     &PyType_Type, &found.storage_type, &itemsizes, &found.tensor_impl,
-                                     &found.storage_impl, &found.use_count, &found.storage, &found.ndim,
-                                     &found.storage_offset, &found.dtype, &found.nbytes, &found.allocator,
-                                     &found.device_type, &found.data, &found.signed_integers)) {
+    PyObject *itemsizes = NULL, *offsets = NULL;
+    if (PyTuple_GET_SIZE(args) > 0
+        && !PyArg_ParseTuple(args, "O!O!O!OSO", &PyType_Type, &found.tensor_type, &PyType_Type, &found.storage_type,
+                             &PyTuple_Type, &found.value_types, &found.array_type, &itemsizes, &offsets)) {
         return NULL;
     }
-    if (itemsizes != NULL) {
-        memcpy(found.itemsize, PyBytes_AS_STRING(itemsizes),
-               (size_t)Py_MIN(PyBytes_GET_SIZE(itemsizes), DTYPE_SLOTS));
+    for (size_t i = 0; offsets != NULL && i < Py_ARRAY_LENGTH(numbers); i++) {
+        PyObject *number = PyMapping_GetItemString(offsets, numbers[i].name);
+        *(Py_ssize_t *)((char *)&found + numbers[i].offset) = number == NULL ? -1 : PyLong_AsSsize_t(number);
+        Py_XDECREF(number);
+        if (PyErr_Occurred()) {
+            return NULL;
+        }
     }
-    Layout previous = layout;
-    Py_XINCREF(found.tensor_type);
-    Py_XINCREF(found.storage_type);
+    if (itemsizes != NULL) {
+        memcpy(found.itemsize, PyBytes_AS_STRING(itemsizes), (size_t)Py_MIN(PyBytes_GET_SIZE(itemsizes), DTYPE_SLOTS));
+    }
     layout = found;
-    Py_XDECREF(previous.tensor_type);
-    Py_XDECREF(previous.storage_type);
+    Py_XSETREF(owner, Py_NewRef(args));
     Py_RETURN_NONE;
 }
 
 PyObject *layout_describe(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    const TensorImpl *tensor = tensor_impl(object);
-    if (tensor == NULL || tensor_storage(tensor) == NULL) {
+    const TensorImpl *tensor = strided_tensor(object);
+    if (tensor == NULL) {
         Py_RETURN_NONE;
     }
     Snapshot snapshot;
-    if (snapshot_take(&snapshot, object) < 0) {
-        return NULL;
-    }
-    PyObject *geometry = snapshot_to_python(&snapshot);
+    Call call = {.items = &object, .count = 1};
+    PyObject *geometry = snapshot_take(&snapshot, &call, &(Selector){1, Py_None}) < 0 ? NULL
+                                                                                      : snapshot_to_python(&snapshot);
     snapshot_release(&snapshot);
-    if (geometry == NULL) {
-        return NULL;
-    }
-    return Py_BuildValue("NLLO", geometry, (long long)tensor_itemsize(tensor),
-                         (long long)tensor_use_count(tensor),
-                         storage_has_allocator(tensor_storage(tensor)) ? Py_True : Py_False);
-}
-
-/* The number of elements, or -1 unless they lie one after another. */
-static int64_t contiguous_elements(Shape shape)
-{
-    int64_t elements = 1;
-    for (int64_t dim = shape.ndim - 1; dim >= 0; dim--) {
-        if (shape.sizes[dim] != 1 && shape.strides[dim] != elements) {
-            return -1;
-        }
-        elements *= shape.sizes[dim];
-    }
-    return elements;
+    const StorageImpl *storage = tensor_storage(tensor);
+    PyObject *lender = storage_lender(storage);
+    return Py_BuildValue("NLLiiO", geometry, (long long)tensor_itemsize(tensor), (long long)tensor_use_count(tensor),
+                         storage_is_resizable(storage), tensor_requires_grad(tensor), lender ? lender : Py_None);
 }
 
 PyObject *layout_describe_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)

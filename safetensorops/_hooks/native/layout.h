@@ -8,14 +8,25 @@
 
 enum { INLINE_DIMS = 5, DTYPE_SLOTS = 256 };
 
+/* How to recognise the context of a DataPtr that keeps a Python object alive, and where that object is. */
+typedef struct {
+    Py_ssize_t deleter;
+    Py_ssize_t mark_offset, mark; /* a word of the context, and its value */
+    Py_ssize_t lender;
+} LoanLayout;
+
 typedef struct {
     PyTypeObject *tensor_type; /* NULL until the offsets are known */
     PyTypeObject *storage_type;
-    Py_ssize_t tensor_impl, storage_impl;                          /* in the Python objects */
-    Py_ssize_t use_count, storage, ndim, storage_offset, dtype;    /* in a TensorImpl */
-    Py_ssize_t nbytes, allocator, device_type, data;               /* in a StorageImpl */
+    PyObject *value_types; /* a tuple of those whose instances a signature knows by their hash */
+    PyObject *array_type;  /* NumPy's, or None */
+    Py_ssize_t tensor_impl, storage_impl;                                         /* in the Python objects */
+    Py_ssize_t use_count, storage, autograd_meta, ndim, storage_offset, dtype, keys; /* in a TensorImpl */
+    Py_ssize_t requires_grad, grad_fn;                                            /* in an AutogradMeta */
+    Py_ssize_t nbytes, resizable, allocator, device_type, data, context, deleter; /* in a StorageImpl */
+    LoanLayout array_loan, buffer_loan;
     uint8_t itemsize[DTYPE_SLOTS];
-    long long signed_integers; /* a bit for each such dtype */
+    Py_ssize_t signed_integers; /* a bit for each such dtype */
 } Layout;
 
 extern Layout layout;
@@ -67,6 +78,18 @@ static inline int64_t tensor_itemsize(const TensorImpl *tensor)
     return index < DTYPE_SLOTS ? layout.itemsize[index] : 0;
 }
 
+/* Its dispatch keys and dtype: whatever chooses a kernel. */
+static inline uint64_t tensor_kind(const TensorImpl *tensor)
+{
+    return FIELD(uint64_t, tensor, layout.keys) * 257 + FIELD(uint16_t, tensor, layout.dtype);
+}
+
+static inline bool tensor_requires_grad(const TensorImpl *tensor)
+{
+    const void *meta = FIELD(void *, tensor, layout.autograd_meta);
+    return meta != NULL && (FIELD(uint8_t, meta, layout.requires_grad) || FIELD(void *, meta, layout.grad_fn) != NULL);
+}
+
 static inline bool tensor_has_signed_integers(const TensorImpl *tensor)
 {
     uint16_t index = FIELD(uint16_t, tensor, layout.dtype);
@@ -112,6 +135,11 @@ static inline bool storage_has_allocator(const StorageImpl *storage)
     return FIELD(void *, storage, layout.allocator) != NULL;
 }
 
+static inline bool storage_is_resizable(const StorageImpl *storage)
+{
+    return FIELD(uint8_t, storage, layout.resizable) && storage_has_allocator(storage);
+}
+
 /* NULL where there is no memory, as behind a wrapper subclass. */
 static inline const char *storage_data(const StorageImpl *storage)
 {
@@ -123,7 +151,34 @@ static inline bool storage_is_on_host(const StorageImpl *storage)
     return FIELD(int8_t, storage, layout.device_type) == 0;
 }
 
-PyObject *layout_set(PyObject *module, PyObject *args, PyObject *kwargs);
+/* NULL unless `object` is a tensor that has a storage. */
+static inline const TensorImpl *strided_tensor(PyObject *object)
+{
+    const TensorImpl *tensor = tensor_impl(object);
+    return tensor != NULL && tensor_storage(tensor) != NULL ? tensor : NULL;
+}
+
+/* How many bytes a tensor's storage has beyond its last element. Negative if the tensor reaches past the end. */
+static inline double bytes_to_spare(const TensorImpl *tensor)
+{
+    double reached = elements_reached(tensor_shape(tensor)), nbytes = (double)storage_nbytes(tensor_storage(tensor));
+    return reached == 0 ? nbytes : nbytes - ((double)tensor_offset(tensor) + reached) * (double)tensor_itemsize(tensor);
+}
+
+/* The number of elements, or -1 unless they lie one after another. */
+static inline int64_t contiguous_elements(Shape shape)
+{
+    uint64_t elements = 1;
+    for (int64_t dim = shape.ndim - 1; dim >= 0; dim--) {
+        if (shape.sizes[dim] != 1 && (uint64_t)shape.strides[dim] != elements) {
+            return -1;
+        }
+        elements *= (uint64_t)shape.sizes[dim];
+    }
+    return (int64_t)elements;
+}
+
+PyObject *layout_set(PyObject *module, PyObject *args);
 PyObject *layout_describe(PyObject *module, PyObject *tensor);
 PyObject *layout_describe_copy(PyObject *module, PyObject *const *args, Py_ssize_t count);
 

@@ -2,22 +2,31 @@
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
 #include "audit.h"
-#include "frames.h"
 #include "layout.h"
+#include "notes.h"
 #include "site.h"
+#include "switches.h"
 
 static PyMethodDef functions[] = {
-    {"activate", sites_activate, METH_O, "Make exactly this tuple of hooks active."},
-    {"current_operation", dispatch_current_operation, METH_NOARGS,
+    {"activate", plan_activate, METH_O, "Make exactly this plan active, or none."},
+    {"relay", thunks_relay, METH_O, "A builtin that calls this callable, and so can be hooked."},
+    {"operation_checked", dispatch_operation_checked, METH_NOARGS,
      "The operation whose handler this thread is running, or None."},
     {"call_as", (PyCFunction)(AnyFunction)dispatch_call_as, METH_FASTCALL,
      "call_as(operation, function, *args): run function as a handler, unseen by the hooks."},
-    {"frame_outside", (PyCFunction)(AnyFunction)frames_outside, METH_FASTCALL,
-     "The innermost frame whose code's address is not in an AddressSet, or None."},
-    {"set_layout", (PyCFunction)(AnyFunction)layout_set, METH_VARARGS | METH_KEYWORDS,
+    {"afterwards", dispatch_afterwards, METH_O, "Call this as soon as the thread runs no handler."},
+    {"at_end", dispatch_at_end, METH_O,
+     "Call this when the handler's call has ended, however it ends. False if the handler has no call."},
+    {"judge_frames_by", places_judge_by, METH_O, "Name the function that tells whether a frame is the user's."},
+    {"now", places_now, METH_NOARGS, "The code and instruction of the user's innermost frame."},
+    {"note_origin", places_note_origin, METH_O, "Note that this tensor's storage is made now."},
+    {"origin", places_origin, METH_O, "The code and instruction that made a storage, while the note lasts."},
+    {"log_weakly", (PyCFunction)(AnyFunction)weak_log_append, METH_FASTCALL,
+     "log_weakly(list, attribute, object): append a weak reference to the attribute, if it is a tensor."},
+    {"set_layout", layout_set, METH_VARARGS,
      "Tell the triggers where tensors keep their geometry. Without arguments, forget it."},
     {"describe", layout_describe, METH_O,
-     "What the triggers read from a tensor: ([geometry], itemsize, use count, has allocator)."},
+     "What the triggers read from a tensor: (snapshot, itemsize, use count, is resizable, requires grad, lender)."},
     {"describe_copy", (PyCFunction)(AnyFunction)layout_describe_copy, METH_FASTCALL,
      "For a copy with a contiguous host end: (whether that is the destination, a code for the other end's device, "
      "the host storage's address and size, the tensor's offset and length in bytes). None for any other copy."},
@@ -36,7 +45,8 @@ PyMODINIT_FUNC PyInit__core(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL
-        && (dispatch_init() < 0 || PyModule_AddType(module, &AddressSetType) < 0
+        && (PyModule_AddType(module, &AddressSetType) < 0 || PyModule_AddType(module, &PlanType) < 0
+            || PyModule_AddType(module, &SwitchesType) < 0
             || PyModule_AddType(module, &TriggerType) < 0 || PyModule_AddType(module, &HookType) < 0)) {
         Py_CLEAR(module);
     }

@@ -1,9 +1,6 @@
 #include "site.h"
 
-#include "address_map.h"
-
-static AddressMap sites; /* by target */
-static PyObject *active_hooks;
+AddressMap sites;
 
 static bool is_slot_named(PyObject *target, const char *name)
 {
@@ -34,7 +31,7 @@ static bool locate(Site *site, PyObject *target)
     return site->pointer != NULL;
 }
 
-Site *site_for(PyObject *target)
+Site *site_for(PyObject *target, PyObject *operation)
 {
     Site *site = address_map_get(&sites, target);
     if (site != NULL) {
@@ -45,18 +42,16 @@ Site *site_for(PyObject *target)
         PyErr_NoMemory();
     } else if (!locate(site, target)) {
         PyErr_Format(PyExc_TypeError, "%R cannot be hooked natively", target);
-    } else if (address_map_put(&sites, target, NULL) == 0 && site_assign_thunk(site) == 0) {
+    } else if ((site->name = PyUnicode_AsUTF8(operation)) != NULL && address_map_put(&sites, target, NULL) == 0
+               && site_assign_thunk(site) == 0) {
+        site->entry = -1;
+        site->operation = Py_NewRef(operation);
         site->target = Py_NewRef(target);
         address_slot(&sites, target)->value = site;
         return site;
     }
     PyMem_RawFree(site);
     return NULL;
-}
-
-Site *site_of_builtin(PyObject *builtin)
-{
-    return address_slot(&sites, builtin)->value;
 }
 
 bool site_accepts(const Site *site, const Call *call, PyObject *args)
@@ -86,7 +81,7 @@ static int swap_slot_in_family(PyTypeObject *type, SiteKind kind, AnyFunction fr
     return status;
 }
 
-static int set_patched(Site *site, bool patched)
+int site_set_patched(Site *site, bool patched)
 {
     if (*site->pointer == site->original) { /* whoever patched before us may have restored it */
         site->patched = false;
@@ -109,44 +104,4 @@ static int set_patched(Site *site, bool patched)
         return swap_slot_in_family(PyDescr_TYPE(site->target), site->kind, from, to);
     }
     return 0;
-}
-
-static Hook *hook_at(PyObject *hooks, Py_ssize_t index)
-{
-    return (Hook *)PyTuple_GET_ITEM(hooks, index);
-}
-
-/* Patch the sites of `hooks` that have a hook, and restore those that have none. */
-static int settle(PyObject *hooks)
-{
-    for (Py_ssize_t i = 0; hooks != NULL && i < PyTuple_GET_SIZE(hooks); i++) {
-        Site *site = hook_at(hooks, i)->site;
-        if (set_patched(site, site->hook != NULL) < 0) {
-            return -1;
-        }
-    }
-    return 0;
-}
-
-PyObject *sites_activate(PyObject *Py_UNUSED(module), PyObject *hooks)
-{
-    bool valid = PyTuple_Check(hooks);
-    for (Py_ssize_t i = 0; valid && i < PyTuple_GET_SIZE(hooks); i++) {
-        valid = Py_IS_TYPE(PyTuple_GET_ITEM(hooks, i), &HookType);
-    }
-    if (!valid) {
-        return PyErr_Format(PyExc_TypeError, "activate takes a tuple of hooks");
-    }
-    PyObject *previous = active_hooks;
-    active_hooks = Py_NewRef(hooks);
-    for (Py_ssize_t i = 0; previous != NULL && i < PyTuple_GET_SIZE(previous); i++) {
-        hook_at(previous, i)->site->hook = NULL;
-    }
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(hooks); i++) {
-        hook_at(hooks, i)->site->hook = hook_at(hooks, i);
-        hook_at(hooks, i)->site->quiet_epoch = 0;
-    }
-    bool failed = settle(hooks) < 0 || settle(previous) < 0;
-    Py_XDECREF(previous);
-    return failed ? NULL : Py_NewRef(Py_None);
 }

@@ -17,29 +17,43 @@ typedef void (*AnyFunction)(void);
 
 struct Site {
     uint64_t quiet_epoch; /* while the address sets are in this epoch, no call without keywords can fire */
+    AnyFunction original;
     SiteKind kind;
+    int flags; /* of a builtin or method */
     PyObject *target;
-    int flags;             /* of a builtin or method */
-    AnyFunction *pointer;  /* the field that is swapped */
-    AnyFunction original, thunk;
+    Hook *hook; /* borrowed from the active plan; NULL until the first call has asked for it */
+    Py_ssize_t entry; /* its place in the active plan, or -1 */
+    AnyFunction *pointer; /* the field that is swapped */
+    AnyFunction thunk;
     bool patched;
-    Hook *hook; /* NULL while inactive; borrowed from the active tuple */
+    PyObject *operation; /* the name under which findings are reported */
+    const char *name;    /* the same, for a signal handler */
 };
 
 /* The one site of `target`. Raises TypeError for what cannot be hooked. */
-Site *site_for(PyObject *target);
+Site *site_for(PyObject *target, PyObject *operation);
+
+extern AddressMap sites; /* by target */
 
 /* The same for a builtin that is known to have a site. */
-Site *site_of_builtin(PyObject *builtin);
+static inline Site *site_of_builtin(PyObject *builtin)
+{
+    return address_slot(&sites, builtin)->value;
+}
 
 /* Whether `args`, self included, may stand in for the positional arguments of `call`. */
 bool site_accepts(const Site *site, const Call *call, PyObject *args);
 
-/* Make exactly this tuple of hooks active, in one step. */
-PyObject *sites_activate(PyObject *module, PyObject *hooks);
+int site_set_patched(Site *site, bool patched);
+
+/* In plan.c. */
+extern PyTypeObject PlanType;
+PyObject *plan_activate(PyObject *module, PyObject *plan);
+int plan_resolve(Site *site);
 
 /* In thunks.c. */
 int site_assign_thunk(Site *site);
 PyObject *site_call_original(const Site *site, const Call *call);
+PyObject *thunks_relay(PyObject *module, PyObject *callable);
 
 #endif

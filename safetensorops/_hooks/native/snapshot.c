@@ -1,83 +1,118 @@
 #include "snapshot.h"
 
-#include "call.h"
 #include "layout.h"
 
-enum { NDIM, OFFSET, NBYTES, STORAGE, HEADER_WORDS };
+enum { OBJECT, NDIM, OFFSET, NBYTES, STORAGE, SIZES };
 
-static const TensorImpl *with_storage(PyObject *object)
+#define FOR_EACH_ENTRY(entry, snapshot) \
+    for (const int64_t *entry = (snapshot)->words; entry < (snapshot)->words + (snapshot)->length; \
+         entry += SIZES + 2 * entry[NDIM])
+
+static PyObject *object_of(const int64_t *entry)
 {
-    const TensorImpl *tensor = tensor_impl(object);
-    return tensor != NULL && tensor_storage(tensor) != NULL ? tensor : NULL;
+    return (PyObject *)(intptr_t)entry[OBJECT];
 }
 
 /* Room for `more` words at the end, or NULL. */
 static int64_t *extend(Snapshot *snapshot, Py_ssize_t more)
 {
-    Py_ssize_t start = snapshot->length;
-    if (start + more > SNAPSHOT_INLINE_WORDS) {
-        int64_t *larger = PyMem_New(int64_t, (size_t)(start + more));
+    if (snapshot->length + more > snapshot->capacity) {
+        int64_t *larger = PyMem_New(int64_t, 2 * (size_t)(snapshot->length + more));
         if (larger == NULL) {
             PyErr_NoMemory();
             return NULL;
         }
-        memcpy(larger, snapshot->words, (size_t)start * sizeof(int64_t));
-        snapshot_release(snapshot);
+        memcpy(larger, snapshot->words, (size_t)snapshot->length * sizeof(int64_t));
+        if (snapshot->words != snapshot->inline_words) {
+            PyMem_Free(snapshot->words);
+        }
         snapshot->words = larger;
+        snapshot->capacity = 2 * (snapshot->length + more);
     }
     snapshot->length += more;
-    return snapshot->words + start;
+    return snapshot->words + snapshot->length - more;
 }
 
-int snapshot_take(Snapshot *snapshot, PyObject *subject)
+static bool fails_to_add(const void *snapshot, PyObject *object)
 {
-    PyObject *const *items;
-    snapshot->tensors = spread(&subject, &items);
-    snapshot->length = 0;
-    snapshot->words = snapshot->inline_words;
-    for (Py_ssize_t i = 0; i < snapshot->tensors; i++) {
-        const TensorImpl *tensor = with_storage(items[i]);
-        Shape shape = tensor == NULL ? (Shape){0, NULL, NULL} : tensor_shape(tensor);
-        int64_t *words = extend(snapshot, HEADER_WORDS + 2 * (Py_ssize_t)shape.ndim);
-        if (words == NULL) {
-            snapshot_release(snapshot);
-            return -1;
-        }
-        words[NDIM] = tensor == NULL ? -1 : shape.ndim;
-        words[OFFSET] = tensor == NULL ? 0 : tensor_offset(tensor);
-        words[NBYTES] = tensor == NULL ? 0 : storage_nbytes(tensor_storage(tensor));
-        words[STORAGE] = tensor == NULL ? 0 : (int64_t)(intptr_t)tensor_storage(tensor);
-        for (int64_t dim = 0; dim < shape.ndim; dim++) {
-            words[HEADER_WORDS + dim] = shape.sizes[dim];
-            words[HEADER_WORDS + shape.ndim + dim] = shape.strides[dim];
-        }
+    const TensorImpl *tensor = strided_tensor(object);
+    if (tensor == NULL) {
+        return false;
     }
-    return 0;
+    Shape shape = tensor_shape(tensor);
+    int64_t *entry = extend((Snapshot *)snapshot, SIZES + 2 * (Py_ssize_t)shape.ndim);
+    if (entry == NULL) {
+        return true;
+    }
+    entry[OBJECT] = (int64_t)(intptr_t)Py_NewRef(object);
+    entry[NDIM] = shape.ndim;
+    entry[OFFSET] = tensor_offset(tensor);
+    entry[NBYTES] = storage_nbytes(tensor_storage(tensor));
+    entry[STORAGE] = (int64_t)(intptr_t)tensor_storage(tensor);
+    for (int64_t dim = 0; dim < shape.ndim; dim++) {
+        entry[SIZES + dim] = shape.sizes[dim];
+        entry[SIZES + shape.ndim + dim] = shape.strides[dim];
+    }
+    return false;
+}
+
+int snapshot_take(Snapshot *snapshot, const Call *call, const Selector *selector)
+{
+    snapshot->length = 0;
+    snapshot->capacity = SNAPSHOT_INLINE_WORDS;
+    snapshot->words = snapshot->inline_words;
+    return any_operand(call, selector, fails_to_add, snapshot) ? -1 : 0;
 }
 
 void snapshot_release(Snapshot *snapshot)
 {
+    FOR_EACH_ENTRY(entry, snapshot) {
+        Py_DECREF(object_of(entry));
+    }
     if (snapshot->words != snapshot->inline_words) {
         PyMem_Free(snapshot->words);
-        snapshot->words = snapshot->inline_words;
     }
 }
 
-int snapshot_differs(const Snapshot *snapshot, PyObject *subject)
+static bool has_changed(const int64_t *entry)
 {
-    Snapshot now;
-    if (snapshot_take(&now, subject) < 0) {
-        return -1;
+    const TensorImpl *tensor = strided_tensor(object_of(entry));
+    if (tensor == NULL) {
+        return true;
     }
-    bool differs = now.length != snapshot->length
-                   || memcmp(now.words, snapshot->words, (size_t)now.length * sizeof(int64_t)) != 0;
-    snapshot_release(&now);
-    return differs;
+    Shape shape = tensor_shape(tensor);
+    bool changed = shape.ndim != entry[NDIM] || tensor_offset(tensor) != entry[OFFSET]
+                   || (int64_t)(intptr_t)tensor_storage(tensor) != entry[STORAGE];
+    for (int64_t dim = 0; !changed && dim < shape.ndim; dim++) {
+        changed = shape.sizes[dim] != entry[SIZES + dim] || shape.strides[dim] != entry[SIZES + shape.ndim + dim];
+    }
+    return changed;
 }
 
-static PyObject *integers(const int64_t *values, Py_ssize_t count)
+bool snapshot_differs(const Snapshot *snapshot)
 {
-    PyObject *tuple = PyTuple_New(count);
+    FOR_EACH_ENTRY(entry, snapshot) {
+        if (has_changed(entry)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool snapshot_overruns(const Snapshot *snapshot)
+{
+    FOR_EACH_ENTRY(entry, snapshot) {
+        const TensorImpl *tensor = strided_tensor(object_of(entry));
+        if (tensor != NULL && bytes_to_spare(tensor) < 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static PyObject *integers(const int64_t *values, int64_t count)
+{
+    PyObject *tuple = PyTuple_New((Py_ssize_t)count);
     for (Py_ssize_t i = 0; tuple != NULL && i < count; i++) {
         PyObject *item = PyLong_FromLongLong(values[i]);
         if (item == NULL) {
@@ -89,34 +124,18 @@ static PyObject *integers(const int64_t *values, Py_ssize_t count)
     return tuple;
 }
 
-static PyObject *one_to_python(const int64_t *words)
-{
-    Py_ssize_t ndim = (Py_ssize_t)words[NDIM];
-    if (ndim < 0) {
-        Py_RETURN_NONE;
-    }
-    PyObject *sizes = integers(words + HEADER_WORDS, ndim);
-    PyObject *strides = sizes == NULL ? NULL : integers(words + HEADER_WORDS + ndim, ndim);
-    if (strides == NULL) {
-        Py_XDECREF(sizes);
-        return NULL;
-    }
-    return Py_BuildValue("NNLLK", sizes, strides, (long long)words[OFFSET], (long long)words[NBYTES],
-                         (unsigned long long)words[STORAGE]);
-}
-
 PyObject *snapshot_to_python(const Snapshot *snapshot)
 {
-    PyObject *list = PyList_New(snapshot->tensors);
-    const int64_t *words = snapshot->words;
-    for (Py_ssize_t i = 0; list != NULL && i < snapshot->tensors; i++) {
-        PyObject *item = one_to_python(words);
-        if (item == NULL) {
+    PyObject *list = PyList_New(0);
+    FOR_EACH_ENTRY(entry, snapshot) {
+        PyObject *item = list == NULL ? NULL : Py_BuildValue(
+            "ONNLLK", object_of(entry), integers(entry + SIZES, entry[NDIM]),
+            integers(entry + SIZES + entry[NDIM], entry[NDIM]), (long long)entry[OFFSET], (long long)entry[NBYTES],
+            (unsigned long long)entry[STORAGE]);
+        if (item == NULL || PyList_Append(list, item) < 0) {
             Py_CLEAR(list);
-        } else {
-            PyList_SET_ITEM(list, i, item);
         }
-        words += HEADER_WORDS + 2 * Py_MAX(words[NDIM], 0);
+        Py_XDECREF(item);
     }
     return list;
 }

@@ -1,5 +1,12 @@
 /* The functions that stand in for torch's, one per calling convention, and the way back. */
+#include "progress.h"
 #include "site.h"
+
+#ifdef _MSC_VER
+#define NOT_INLINED __declspec(noinline)
+#else
+#define NOT_INLINED __attribute__((noinline))
+#endif
 
 static PyObject *call_varargs_builtin(PyObject *builtin, const Call *call)
 {
@@ -46,7 +53,7 @@ static PyObject *item_or_null(const Call *call, Py_ssize_t index)
     return index < call->count ? call->items[index] : NULL;
 }
 
-PyObject *site_call_original(const Site *site, const Call *call)
+static inline PyObject *call_original(const Site *site, const Call *call)
 {
     int status;
     switch (site->kind) {
@@ -68,42 +75,51 @@ PyObject *site_call_original(const Site *site, const Call *call)
     }
 }
 
-/* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
-static inline bool is_quiet(const Site *site, const PyObject *keywords)
+PyObject *site_call_original(const Site *site, const Call *call)
 {
-    return keywords == NULL && site->quiet_epoch == address_sets_epoch;
+    Progress *progress = progress_of_this_thread();
+    CallInProgress outer = progress->current;
+    progress->current = (CallInProgress){site, call};
+    PyObject *result = call_original(site, call);
+    progress->current = outer;
+    return result;
 }
 
-static PyObject *enter(Site *site, const Call *call)
+static PyObject *consult_hook(Site *site, const Call *call)
 {
-    uint32_t fired = hook_fired(site->hook, call);
-    if (site->hook != NULL && site->hook->armed[false] == 0) {
-        site->quiet_epoch = site->hook->epoch;
+    if (site->hook == NULL && site->entry >= 0 && plan_resolve(site) < 0) {
+        return NULL;
     }
-    return fired == 0 ? site_call_original(site, call) : dispatch(site->hook, fired, call);
+    Hook *hook = site->hook;
+    uint64_t fired = hook == NULL ? 0 : hook_fired(hook, call);
+    if (hook != NULL && hook->armed[false] == 0) {
+        site->quiet_epoch = hook->epoch;
+    }
+    return fired == 0 ? site_call_original(site, call) : dispatch(site, fired, call);
+}
+
+/* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
+static inline PyObject *enter(Site *site, const Call *call)
+{
+    bool is_quiet = call->kwnames == NULL && call->kwargs == NULL && site->quiet_epoch == address_sets_epoch;
+    return is_quiet ? site_call_original(site, call) : consult_hook(site, call);
 }
 
 static PyObject *enter_builtin(PyObject *builtin, PyObject *const *args, size_t nargsf, PyObject *kwnames)
 {
     Call call = {.items = args, .count = PyVectorcall_NARGS(nargsf), .kwnames = kwnames};
-    Site *site = site_of_builtin(builtin);
-    return is_quiet(site, kwnames) ? call_builtin(site, &call) : enter(site, &call);
+    return enter(site_of_builtin(builtin), &call);
 }
 
-static PyObject *enter_ternary(Site *site, PyObject *self, PyObject *args, PyObject *kwargs)
+/* The pools' thunks jump here, and would each have a copy if these were inlined. */
+static NOT_INLINED PyObject *enter_ternary(Site *site, PyObject *self, PyObject *args, PyObject *kwargs)
 {
-    if (is_quiet(site, kwargs)) {
-        return ((ternaryfunc)site->original)(self, args, NULL);
-    }
     Call call = call_from_tuple(self, args, kwargs);
     return enter(site, &call);
 }
 
-static PyObject *enter_binary(Site *site, PyObject *self, PyObject *argument)
+static NOT_INLINED PyObject *enter_binary(Site *site, PyObject *self, PyObject *argument)
 {
-    if (is_quiet(site, NULL)) {
-        return ((binaryfunc)site->original)(self, argument);
-    }
     Call call = site->flags & METH_VARARGS ? call_from_tuple(self, argument, NULL)
                                            : (Call){.self = self, .items = &argument, .count = argument != NULL};
     return enter(site, &call);
@@ -182,4 +198,16 @@ int site_assign_thunk(Site *site)
     pool->sites[pool->used] = site;
     site->thunk = pool->thunks[pool->used++];
     return 0;
+}
+
+static PyObject *relay(PyObject *callable, PyObject *const *args, Py_ssize_t count, PyObject *kwnames)
+{
+    return PyObject_Vectorcall(callable, args, (size_t)count, kwnames);
+}
+
+PyObject *thunks_relay(PyObject *Py_UNUSED(module), PyObject *callable)
+{
+    static PyMethodDef definition = {"relay", (PyCFunction)(AnyFunction)relay,
+                                     METH_FASTCALL | METH_KEYWORDS | METH_COEXIST, NULL};
+    return PyCFunction_New(&definition, callable);
 }

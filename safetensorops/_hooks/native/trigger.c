@@ -27,32 +27,53 @@ static bool all_of(const Trigger *trigger, const Call *call)
     return true;
 }
 
+static bool none_of(const Trigger *trigger, const Call *call)
+{
+    return !any_of(trigger, call);
+}
+
+static bool nonempty(const Trigger *trigger, const Call *Py_UNUSED(call))
+{
+    return ((AddressSet *)trigger->subject)->map.count > 0;
+}
+
+static bool empty(const Trigger *trigger, const Call *call)
+{
+    return !nonempty(trigger, call);
+}
+
 bool trigger_is_armed(const Trigger *trigger, bool with_keywords)
 {
-    if (trigger->test == any_of || trigger->test == all_of) {
+    if (trigger->kind->subject == SUBJECT_PARTS) {
         Py_ssize_t armed = 0, parts = PyTuple_GET_SIZE(trigger->subject);
         for (Py_ssize_t i = 0; i < parts; i++) {
             armed += trigger_is_armed(part(trigger, i), with_keywords);
         }
-        return trigger->test == any_of ? armed > 0 : armed == parts;
+        return trigger->test == none_of || (trigger->test == any_of ? armed > 0 : armed == parts);
     }
-    if (trigger->needs_members && ((AddressSet *)trigger->subject)->map.count == 0) {
+    if (trigger->test == nonempty || trigger->test == empty) {
+        return trigger_fires(trigger, NULL);
+    }
+    if (trigger->kind->subject == SUBJECT_ADDRESSES && !nonempty(trigger, NULL)) {
         return false;
     }
-    return with_keywords || !trigger->needs_keyword;
+    return with_keywords || trigger->first.positions != 0;
 }
 
-static const TriggerKind combinations[] = {
-    {"any_of", any_of, &PyTuple_Type},
-    {"all_of", all_of, &PyTuple_Type},
-    {NULL, NULL, NULL},
+static const TriggerKind general_triggers[] = {
+    {"any_of", any_of, SUBJECT_PARTS},
+    {"all_of", all_of, SUBJECT_PARTS},
+    {"none_of", none_of, SUBJECT_PARTS},
+    {"nonempty", nonempty, SUBJECT_ADDRESSES},
+    {"empty", empty, SUBJECT_ADDRESSES},
+    {NULL, NULL, NO_SUBJECT},
 };
 
 static const TriggerKind *find_kind(const char *name)
 {
-    const TriggerKind *tables[] = {combinations, argument_triggers, tensor_triggers, operand_triggers, NULL};
-    for (const TriggerKind **table = tables; *table != NULL; table++) {
-        for (const TriggerKind *kind = *table; kind->name != NULL; kind++) {
+    const TriggerKind *tables[] = {general_triggers, argument_triggers, tensor_triggers, loan_triggers, value_triggers};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
+        for (const TriggerKind *kind = tables[i]; kind->name != NULL; kind++) {
             if (strcmp(kind->name, name) == 0) {
                 return kind;
             }
@@ -61,63 +82,49 @@ static const TriggerKind *find_kind(const char *name)
     return NULL;
 }
 
-static bool suits(const TriggerKind *kind, PyObject *subject)
+static bool suits(SubjectKind kind, PyObject *subject)
 {
-    if (kind->subject_type == NULL ? subject != Py_None : !Py_IS_TYPE(subject, kind->subject_type)) {
-        return false;
+    if (kind != SUBJECT_PARTS) {
+        return kind == SUBJECT_ADDRESSES ? Py_IS_TYPE(subject, &AddressSetType) : kind == SUBJECT_ANY || subject == Py_None;
     }
-    for (Py_ssize_t i = 0; PyTuple_Check(subject) && i < PyTuple_GET_SIZE(subject); i++) {
-        if (!Py_IS_TYPE(PyTuple_GET_ITEM(subject, i), &TriggerType)) {
-            return false;
-        }
+    bool valid = PyTuple_Check(subject);
+    for (Py_ssize_t i = 0; valid && i < PyTuple_GET_SIZE(subject); i++) {
+        valid = Py_IS_TYPE(PyTuple_GET_ITEM(subject, i), &TriggerType);
     }
-    return true;
-}
-
-/* These kinds, which guard the `out` of most operations, never fire without their argument. */
-static bool needs_keyword(const char *kind, Argument argument)
-{
-    return argument.position < 0 && argument.name != Py_None
-           && (strcmp(kind, "given") == 0 || strcmp(kind, "watched") == 0 || strcmp(kind, "foreign") == 0);
+    return valid;
 }
 
 static PyObject *trigger_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     const char *name;
-    Argument argument;
-    long long low, high;
-    PyObject *subject;
-    if (!PyArg_ParseTuple(args, "s(nO)LLO", &name, &argument.position, &argument.name, &low, &high, &subject)) {
+    Trigger *trigger = (Trigger *)type->tp_alloc(type, 0);
+    if (trigger == NULL) {
         return NULL;
     }
-    const TriggerKind *kind = find_kind(name);
-    if (kind == NULL || !suits(kind, subject) || !(argument.name == Py_None || PyUnicode_Check(argument.name))) {
-        return PyErr_Format(PyExc_ValueError, "no trigger is described by %R", args);
+    trigger->owner = Py_NewRef(args);
+    if (PyArg_ParseTuple(args, "sO&O&LLO", &name, selector_from_python, &trigger->first, selector_from_python,
+                         &trigger->second, &trigger->low, &trigger->high, &trigger->subject)) {
+        trigger->kind = find_kind(name);
+        if (trigger->kind != NULL && suits(trigger->kind->subject, trigger->subject)) {
+            trigger->test = trigger->kind->test;
+            return (PyObject *)trigger;
+        }
+        PyErr_Format(PyExc_ValueError, "no trigger is described by %R", args);
     }
-    Trigger *trigger = (Trigger *)type->tp_alloc(type, 0);
-    if (trigger != NULL) {
-        trigger->test = kind->test;
-        trigger->needs_keyword = needs_keyword(name, argument);
-        trigger->needs_members = strcmp(name, "nonempty") == 0 || strcmp(name, "watched") == 0;
-        trigger->argument = (Argument){argument.position, Py_NewRef(argument.name)};
-        trigger->low = low;
-        trigger->high = high;
-        trigger->subject = Py_NewRef(subject);
-    }
-    return (PyObject *)trigger;
+    Py_DECREF(trigger);
+    return NULL;
 }
 
 static void trigger_dealloc(PyObject *self)
 {
-    Py_DECREF(((Trigger *)self)->argument.name);
-    Py_DECREF(((Trigger *)self)->subject);
+    Py_DECREF(((Trigger *)self)->owner);
     Py_TYPE(self)->tp_free(self);
 }
 
 PyTypeObject TriggerType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "safetensorops._hooks._core.Trigger",
-    .tp_doc = "Trigger(kind, (position, name), low, high, subject)",
+    .tp_doc = "Trigger(kind, first arguments, second arguments, low, high, subject)",
     .tp_basicsize = sizeof(Trigger),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = trigger_new,

@@ -8,14 +8,23 @@
 typedef struct Trigger Trigger;
 typedef bool (*TriggerTest)(const Trigger *, const Call *);
 
+typedef enum { NO_SUBJECT, SUBJECT_PARTS, SUBJECT_ADDRESSES, SUBJECT_ANY } SubjectKind;
+
+typedef struct {
+    const char *name;
+    TriggerTest test;
+    SubjectKind subject;
+} TriggerKind;
+
+/* Except for the combinations, none fires unless an argument of `first` is given, and its AddressSet has members. */
 struct Trigger {
     PyObject_HEAD
     TriggerTest test;
-    bool needs_keyword;
-    bool needs_members; /* it never fires while its AddressSet is empty */
-    Argument argument;
+    Selector first, second;
     long long low, high;
-    PyObject *subject; /* an AddressSet, a tuple of triggers, a str, or None */
+    PyObject *subject;
+    const TriggerKind *kind;
+    PyObject *owner; /* the tuple that keeps the members alive */
 };
 
 extern PyTypeObject TriggerType;
@@ -28,13 +37,13 @@ static inline bool trigger_fires(const Trigger *trigger, const Call *call)
 /* False if it cannot fire for now. */
 bool trigger_is_armed(const Trigger *trigger, bool with_keywords);
 
-typedef struct {
-    const char *name;
-    TriggerTest test;
-    PyTypeObject *subject_type; /* NULL if the kind takes no subject */
-} TriggerKind;
+/* Defines a kind that fires if `test(trigger, item)` holds for some operand among its arguments. */
+#define FOR_ANY_OPERAND(name, test) \
+    static bool name##_item(const void *trigger, PyObject *item) { return test(trigger, item); } \
+    static bool name(const Trigger *trigger, const Call *call) \
+    { return any_operand(call, &trigger->first, name##_item, trigger); }
 
 /* Each table ends with a NULL name. */
-extern const TriggerKind argument_triggers[], tensor_triggers[], operand_triggers[];
+extern const TriggerKind argument_triggers[], tensor_triggers[], loan_triggers[], value_triggers[];
 
 #endif

@@ -1,83 +1,60 @@
 /* Triggers that look at plain Python arguments. */
 #include "trigger.h"
 
-static bool true_flag(const Trigger *Py_UNUSED(trigger), const Call *call)
-{
-    for (Py_ssize_t i = 0; i < call->count; i++) {
-        if (call->items[i] == Py_True) {
-            return true;
-        }
+#define FOR_ANY_ARGUMENT(name, condition) \
+    static bool name(const Trigger *trigger, const Call *call) \
+    { \
+        Cursor cursor = {0, 0}; \
+        for (PyObject *value; (value = call_next(call, &trigger->first, &cursor)) != NULL;) { \
+            if (condition) { \
+                return true; \
+            } \
+        } \
+        return false; \
     }
-    PyObject *name, *value;
-    for (Py_ssize_t cursor = 0; call_next_keyword(call, &cursor, &name, &value);) {
-        if (value == Py_True) {
-            return true;
+
+FOR_ANY_ARGUMENT(given, value != Py_None)
+FOR_ANY_ARGUMENT(is_true, value == Py_True)
+FOR_ANY_ARGUMENT(is_instance, PyType_Check(trigger->subject) && PyObject_TypeCheck(value, (PyTypeObject *)trigger->subject))
+FOR_ANY_ARGUMENT(is_text, PyUnicode_Check(value) && PyUnicode_Check(trigger->subject)
+                              && PyUnicode_Compare(value, trigger->subject) == 0)
+
+/* Whether some number is not a plain integer within the bounds. In their product, 0 counts as 1, as in strides. */
+static bool multiply(const Trigger *trigger, const Call *call, double *product)
+{
+    Cursor cursor = {0, 0};
+    for (PyObject *value; (value = call_next(call, &trigger->first, &cursor)) != NULL;) {
+        PyObject *const *items = is_sequence(value) ? PySequence_Fast_ITEMS(value) : &value;
+        Py_ssize_t count = is_sequence(value) ? PySequence_Fast_GET_SIZE(value) : value != Py_None;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            int overflow = 1;
+            long long number = PyLong_CheckExact(items[i]) ? PyLong_AsLongLongAndOverflow(items[i], &overflow) : 0;
+            if (overflow || number < trigger->low || number > trigger->high) {
+                return true;
+            }
+            *product *= (double)Py_MAX(number, 1);
         }
     }
     return false;
-}
-
-static bool given(const Trigger *trigger, const Call *call)
-{
-    PyObject *value = call_argument(call, trigger->argument);
-    return value != NULL && value != Py_None;
-}
-
-static bool absent(const Trigger *trigger, const Call *call)
-{
-    return !given(trigger, call);
-}
-
-static bool is_false(const Trigger *trigger, const Call *call)
-{
-    return call_argument(call, trigger->argument) == Py_False;
-}
-
-static bool is_text(const Trigger *trigger, const Call *call)
-{
-    PyObject *value = call_argument(call, trigger->argument);
-    return value != NULL && PyUnicode_Check(value) && PyUnicode_Compare(value, trigger->subject) == 0;
-}
-
-static bool one_tuple(const Trigger *trigger, const Call *call)
-{
-    PyObject *value = call_argument(call, trigger->argument);
-    return value != NULL && (PyTuple_Check(value) || PyList_Check(value)) && PySequence_Fast_GET_SIZE(value) == 1;
-}
-
-static bool is_buffer(const Trigger *trigger, const Call *call)
-{
-    PyObject *value = call_argument(call, trigger->argument);
-    return value != NULL && PyObject_CheckBuffer(value);
 }
 
 static bool outside(const Trigger *trigger, const Call *call)
 {
-    PyObject *value = call_argument(call, trigger->argument), *const *items;
-    if (value == NULL || value == Py_None) {
-        return false;
-    }
-    for (Py_ssize_t i = 0, count = spread(&value, &items); i < count; i++) {
-        if (!PyLong_CheckExact(items[i])) {
-            return true;
-        }
-        int overflow;
-        long long number = PyLong_AsLongLongAndOverflow(items[i], &overflow);
-        if (overflow || number < trigger->low || number > trigger->high) {
-            return true;
-        }
-    }
-    return false;
+    return multiply(trigger, call, &(double){1});
+}
+
+static bool product_outside(const Trigger *trigger, const Call *call)
+{
+    double product = 1;
+    return multiply(trigger, call, &product) || product > (double)trigger->high;
 }
 
 const TriggerKind argument_triggers[] = {
-    {"true_flag", true_flag, NULL},
-    {"given", given, NULL},
-    {"absent", absent, NULL},
-    {"is_false", is_false, NULL},
-    {"is_text", is_text, &PyUnicode_Type},
-    {"one_tuple", one_tuple, NULL},
-    {"is_buffer", is_buffer, NULL},
-    {"outside", outside, NULL},
-    {NULL, NULL, NULL},
+    {"given", given, NO_SUBJECT},
+    {"is_true", is_true, NO_SUBJECT},
+    {"is_instance", is_instance, SUBJECT_ANY},
+    {"is_text", is_text, SUBJECT_ANY},
+    {"outside", outside, NO_SUBJECT},
+    {"product_outside", product_outside, NO_SUBJECT},
+    {NULL, NULL, NO_SUBJECT},
 };

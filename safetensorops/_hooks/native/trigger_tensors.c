@@ -1,249 +1,107 @@
 /* Triggers that look at tensors and their storages. */
 #include "address_map.h"
-#include "layout.h"
+#include "extents.h"
 #include "trigger.h"
 
-typedef bool (*ItemTest)(const Trigger *, PyObject *);
+#define FOR_ANY_STORAGE(name, condition) \
+    static inline bool name##_test(const Trigger *trigger, PyObject *item) \
+    { \
+        const StorageImpl *storage = storage_behind(item); \
+        return (void)trigger, storage != NULL && (condition); \
+    } \
+    FOR_ANY_OPERAND(name, name##_test)
 
-static inline bool any_item(const Trigger *trigger, PyObject *value, ItemTest test)
-{
-    PyObject *const *items;
-    Py_ssize_t count = spread(&value, &items);
-    if (count > 0 && PyList_Check(value) && (PyFloat_Check(items[0]) || PyLong_Check(items[0]))) {
-        return false; /* data for a constructor, which can be long */
-    }
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (test(trigger, items[i])) {
-            return true;
-        }
-    }
-    return false;
-}
+#define FOR_ANY_TENSOR(name, find, condition) \
+    static inline bool name##_test(const Trigger *trigger, PyObject *item) \
+    { \
+        const TensorImpl *tensor = find(item); \
+        return (void)trigger, tensor != NULL && (condition); \
+    } \
+    FOR_ANY_OPERAND(name, name##_test)
 
-/* Test the trigger's argument, or every argument if it names none. Sequences are looked into. */
-static inline bool any_operand(const Trigger *trigger, const Call *call, ItemTest test)
-{
-    PyObject *name, *value;
-    if (trigger->argument.position >= 0 || trigger->argument.name != Py_None) {
-        value = call_argument(call, trigger->argument);
-        return value != NULL && any_item(trigger, value, test);
-    }
-    for (Py_ssize_t i = 0; i < call_positional_count(call); i++) {
-        if (any_item(trigger, call_positional(call, i), test)) {
-            return true;
-        }
-    }
-    for (Py_ssize_t cursor = 0; call_next_keyword(call, &cursor, &name, &value);) {
-        if (any_item(trigger, value, test)) {
-            return true;
-        }
-    }
-    return false;
-}
+FOR_ANY_STORAGE(watched, address_map_get(&((AddressSet *)trigger->subject)->map, storage) != NULL)
+FOR_ANY_STORAGE(without_allocator, !storage_has_allocator(storage))
+FOR_ANY_STORAGE(without_memory, storage_data(storage) == NULL)
+FOR_ANY_STORAGE(not_resizable, !storage_is_resizable(storage))
+FOR_ANY_STORAGE(on_device, !storage_is_on_host(storage))
 
-static bool nonempty(const Trigger *trigger, const Call *Py_UNUSED(call))
-{
-    return ((AddressSet *)trigger->subject)->map.count > 0;
-}
+FOR_ANY_TENSOR(unstrided, tensor_impl, tensor_storage(tensor) == NULL)
+FOR_ANY_TENSOR(held, tensor_impl, tensor_use_count(tensor) > trigger->low)
+FOR_ANY_TENSOR(has_elements, strided_tensor, elements_reached(tensor_shape(tensor)) > 0)
+FOR_ANY_TENSOR(not_contiguous, strided_tensor, contiguous_elements(tensor_shape(tensor)) < 0)
+FOR_ANY_TENSOR(overruns, strided_tensor, bytes_to_spare(tensor) < 0)
+FOR_ANY_TENSOR(leaves_room, strided_tensor, bytes_to_spare(tensor) > 0)
 
-static bool is_watched(const Trigger *trigger, PyObject *item)
+static bool find_pair(const Trigger *trigger, const Call *call, const TensorImpl **left, const TensorImpl **right)
 {
-    const StorageImpl *storage = storage_behind(item);
-    return storage != NULL && address_map_get(&((AddressSet *)trigger->subject)->map, storage) != NULL;
-}
-
-static bool watched(const Trigger *trigger, const Call *call)
-{
-    return nonempty(trigger, call) && any_operand(trigger, call, is_watched);
-}
-
-static bool unwatched(const Trigger *trigger, const Call *call)
-{
-    return !watched(trigger, call);
-}
-
-static bool is_foreign(const Trigger *Py_UNUSED(trigger), PyObject *item)
-{
-    const StorageImpl *storage = storage_behind(item);
-    return storage != NULL && !storage_has_allocator(storage);
-}
-
-static bool foreign(const Trigger *trigger, const Call *call)
-{
-    return any_operand(trigger, call, is_foreign);
-}
-
-static bool is_on_device(const Trigger *Py_UNUSED(trigger), PyObject *item)
-{
-    const StorageImpl *storage = storage_behind(item);
-    return storage != NULL && !storage_is_on_host(storage);
-}
-
-static bool on_device(const Trigger *trigger, const Call *call)
-{
-    return any_operand(trigger, call, is_on_device);
-}
-
-static bool on_host(const Trigger *trigger, const Call *call)
-{
-    return !on_device(trigger, call);
-}
-
-static bool is_unstrided(const Trigger *Py_UNUSED(trigger), PyObject *item)
-{
-    const TensorImpl *tensor = tensor_impl(item);
-    return tensor != NULL && tensor_storage(tensor) == NULL;
-}
-
-static bool unstrided(const Trigger *trigger, const Call *call)
-{
-    return any_operand(trigger, call, is_unstrided);
-}
-
-static bool read_only(const Trigger *trigger, const Call *call)
-{
-    PyObject *value = call_argument(call, trigger->argument);
-    Py_buffer view;
-    if (value == NULL || !PyObject_CheckBuffer(value)) {
-        return false;
-    }
-    if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES) < 0) {
-        PyErr_Clear();
-        return true;
-    }
-    bool is_read_only = view.readonly;
-    PyBuffer_Release(&view);
-    return is_read_only;
-}
-
-static bool is_held(const Trigger *trigger, PyObject *item)
-{
-    const TensorImpl *tensor = tensor_impl(item);
-    return tensor != NULL && tensor_use_count(tensor) > trigger->low;
-}
-
-static bool held(const Trigger *trigger, const Call *call)
-{
-    return any_operand(trigger, call, is_held);
-}
-
-static bool same_geometry(PyObject *left, PyObject *right, bool with_strides)
-{
-    const TensorImpl *a = tensor_impl(left), *b = tensor_impl(right);
-    if (a == NULL || b == NULL) {
-        return false;
-    }
-    Shape x = tensor_shape(a), y = tensor_shape(b);
-    bool same = x.ndim == y.ndim;
-    double numel = 1;
-    for (int64_t dim = 0; same && dim < x.ndim; dim++) {
-        same = x.sizes[dim] == y.sizes[dim]
-               && (!with_strides || x.sizes[dim] == 1 || x.strides[dim] == y.strides[dim]);
-        numel *= (double)x.sizes[dim];
-    }
-    return same && (!with_strides || elements_reached(x) == numel);
-}
-
-/* Compare the trigger's argument with the first, item by item. An empty sequence matches anything. */
-static bool unlike_first(const Trigger *trigger, const Call *call, bool with_strides)
-{
-    PyObject *value = call_argument(call, trigger->argument), *const *firsts, *const *items;
-    if (value == NULL || call_positional_count(call) == 0) {
-        return value != NULL;
-    }
-    PyObject *first = call_positional(call, 0);
-    Py_ssize_t count = spread(&value, &items);
-    bool same = spread(&first, &firsts) == count || count == 0;
-    for (Py_ssize_t i = 0; same && i < count; i++) {
-        same = same_geometry(firsts[i], items[i], with_strides);
-    }
-    return !same;
+    PyObject *first = call_first(call, &trigger->first), *second = call_first(call, &trigger->second);
+    return first != NULL && second != NULL && (*left = tensor_impl(first)) != NULL
+           && (*right = tensor_impl(second)) != NULL;
 }
 
 static bool other_shape(const Trigger *trigger, const Call *call)
 {
-    return unlike_first(trigger, call, false);
-}
-
-static bool other_layout(const Trigger *trigger, const Call *call)
-{
-    return unlike_first(trigger, call, true);
-}
-
-/* The product of plain sizes, in which 0 counts as 1 because strides do so; -1 if they are not plain. */
-static double elements_asked(const Call *call)
-{
-    PyObject *const *sizes = call->items;
-    Py_ssize_t count = call->count == 1 ? spread(call->items, &sizes) : call->count;
-    double product = 1;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        int overflow;
-        long long size = PyLong_CheckExact(sizes[i]) ? PyLong_AsLongLongAndOverflow(sizes[i], &overflow) : -1;
-        if (size < 0) {
-            return -1;
-        }
-        product *= (double)Py_MAX(size, 1);
-    }
-    return product;
-}
-
-/* For a tensor that has a storage and a known item size. */
-static double elements_available(const TensorImpl *tensor)
-{
-    return (double)(storage_nbytes(tensor_storage(tensor)) / tensor_itemsize(tensor)) - (double)tensor_offset(tensor);
-}
-
-static bool outgrows_storage(const Trigger *Py_UNUSED(trigger), const Call *call)
-{
-    const TensorImpl *tensor = call->self == NULL ? NULL : tensor_impl(call->self);
-    if (tensor == NULL || tensor_storage(tensor) == NULL || tensor_itemsize(tensor) == 0
-        || call_has_keywords(call)) {
-        return true;
-    }
-    double room = elements_available(tensor), asked = elements_asked(call);
-    /* A resize to the present shape keeps the present strides. */
-    return asked < 0 || asked > room || elements_reached(tensor_shape(tensor)) > room;
-}
-
-static bool reaches_beyond_storage(const Trigger *Py_UNUSED(trigger), PyObject *item)
-{
-    const TensorImpl *tensor = tensor_impl(item);
-    if (tensor == NULL || tensor_storage(tensor) == NULL) {
+    const TensorImpl *left, *right;
+    if (!find_pair(trigger, call, &left, &right)) {
         return false;
     }
-    double reached = elements_reached(tensor_shape(tensor));
-    return reached > 0 && (tensor_itemsize(tensor) == 0 || reached > elements_available(tensor));
+    Shape a = tensor_shape(left), b = tensor_shape(right);
+    return a.ndim != b.ndim || memcmp(a.sizes, b.sizes, (size_t)a.ndim * sizeof *a.sizes) != 0;
 }
 
-static bool overruns(const Trigger *trigger, const Call *call)
+static bool other_kind(const Trigger *trigger, const Call *call)
 {
-    return any_operand(trigger, call, reaches_beyond_storage);
+    const TensorImpl *left, *right;
+    return find_pair(trigger, call, &left, &right) && tensor_kind(left) != tensor_kind(right);
 }
 
-static bool shrinks_storage(const Trigger *Py_UNUSED(trigger), const Call *call)
+static bool gather(const void *extents, PyObject *item)
 {
-    const StorageImpl *storage = call->self == NULL ? NULL : storage_behind(call->self);
-    if (storage == NULL || call->count != 1 || !PyLong_CheckExact(call->items[0])) {
-        return true;
+    const TensorImpl *tensor = tensor_impl(item);
+    if (tensor != NULL) {
+        extents_add((Extents *)extents, tensor);
     }
+    return false;
+}
+
+static bool may_overlap(const Trigger *trigger, const Call *call)
+{
+    Extents extents;
+    extents_init(&extents);
+    any_operand(call, &trigger->first, gather, &extents);
+    if (extents.count > 0) {
+        extents.group = 1;
+        any_operand(call, &trigger->second, gather, &extents);
+    }
+    bool meet = extents.count > 1 && extents_meet(&extents);
+    extents_release(&extents);
+    return meet;
+}
+
+static bool shrinks(const Trigger *trigger, const Call *call)
+{
+    PyObject *owner = call_first(call, &trigger->first), *size = call_first(call, &trigger->second);
+    const StorageImpl *storage = owner == NULL ? NULL : storage_behind(owner);
     int overflow;
-    return PyLong_AsLongLongAndOverflow(call->items[0], &overflow) < storage_nbytes(storage);
+    return storage == NULL || size == NULL || !PyLong_CheckExact(size)
+           || PyLong_AsLongLongAndOverflow(size, &overflow) < storage_nbytes(storage);
 }
 
 const TriggerKind tensor_triggers[] = {
-    {"nonempty", nonempty, &AddressSetType},
-    {"watched", watched, &AddressSetType},
-    {"unwatched", unwatched, &AddressSetType},
-    {"foreign", foreign, NULL},
-    {"on_device", on_device, NULL},
-    {"on_host", on_host, NULL},
-    {"unstrided", unstrided, NULL},
-    {"read_only", read_only, NULL},
-    {"held", held, NULL},
-    {"other_shape", other_shape, NULL},
-    {"other_layout", other_layout, NULL},
-    {"outgrows_storage", outgrows_storage, NULL},
-    {"overruns", overruns, NULL},
-    {"shrinks_storage", shrinks_storage, NULL},
-    {NULL, NULL, NULL},
+    {"watched", watched, SUBJECT_ADDRESSES},
+    {"without_allocator", without_allocator, NO_SUBJECT},
+    {"without_memory", without_memory, NO_SUBJECT},
+    {"not_resizable", not_resizable, NO_SUBJECT},
+    {"on_device", on_device, NO_SUBJECT},
+    {"unstrided", unstrided, NO_SUBJECT},
+    {"held", held, NO_SUBJECT},
+    {"has_elements", has_elements, NO_SUBJECT},
+    {"not_contiguous", not_contiguous, NO_SUBJECT},
+    {"overruns", overruns, NO_SUBJECT},
+    {"leaves_room", leaves_room, NO_SUBJECT},
+    {"other_shape", other_shape, NO_SUBJECT},
+    {"other_kind", other_kind, NO_SUBJECT},
+    {"may_overlap", may_overlap, NO_SUBJECT},
+    {"shrinks", shrinks, NO_SUBJECT},
+    {NULL, NULL, NO_SUBJECT},
 };

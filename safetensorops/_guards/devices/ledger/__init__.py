@@ -9,7 +9,7 @@ import sys
 from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._guards.devices.ledger.book import Ledger
 from safetensorops._guards.devices.ledger.cap import read_cap
-from safetensorops._hooks.triggers import Trigger, watched
+from safetensorops._hooks.positional import Trigger, watched
 
 LEDGER = Ledger(read_cap())
 UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=True))

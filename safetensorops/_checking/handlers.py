@@ -1,0 +1,158 @@
+"""From a rule's guard to a handler for one of torch's callables."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from safetensorops._checking import containment, preconditions
+from safetensorops._checking.binding import Binder
+from safetensorops._checking.call import Call
+from safetensorops._checking.containment import contain, contain_bare
+from safetensorops._checking.parameters import Parameters
+from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Guard, Operator, Rule
+from safetensorops._compat.schemas import Schema
+from safetensorops._compat.tensors import is_real
+from safetensorops._hooks.handlers import Handler, Memory, Stage
+from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, NEVER, Argument, Selector
+
+parameters_of = cache(Parameters)
+
+
+class UnfitCheckError(TypeError):
+    """A check asks for an argument that its operator does not have."""
+
+
+def schemas_checked(guard: Guard, operator: Operator, schemas: list[Schema]) -> list[Schema]:
+    """The overloads of `operator`, among these, that have all the arguments that the check asks for."""
+    named = [schema for schema in schemas if operator.overload in (None, schema.overload)]
+    if guard.bare or guard.stage is Stage.RESULT:
+        return named
+    parameters = parameters_of(guard.check)
+    return [schema for schema in named if not parameters.lacking_in(schema)]
+
+
+def require_fit(guard: Guard, operator: Operator, schemas: list[Schema]) -> None:
+    """For an operator that is defined: raise unless the check can be put to some overload."""
+    named = [schema for schema in schemas if operator.overload in (None, schema.overload)]
+    if schemas and not named:
+        overloads = ", ".join(schema.overload or "default" for schema in schemas)
+        raise UnfitCheckError(f"{operator.name} has no overload {operator.overload or 'default'!r}; it has {overloads}")
+    if named and not schemas_checked(guard, operator, named):
+        lacking = min((parameters_of(guard.check).lacking_in(schema) for schema in named), key=len)
+        offered = "; ".join(f"{each}({', '.join(p.name for p in each.parameters)})" for each in named)
+        raise UnfitCheckError(f"{operator} has no argument {', '.join(map(repr, lacking))}; choose from {offered}")
+
+
+def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
+    """None if no call by this route can concern the guard."""
+    targets = [each for each in guard.targets if isinstance(each, Operator)]
+    schemas = [
+        schema
+        for operator in targets
+        if operator is EVERY_OPERATOR or operator.name == binder.route.operator
+        for schema in schemas_checked(guard, operator, binder.schemas)
+    ]
+    trigger = (preconditions.trigger_of(guard) if guard.is_precondition else guard.when).placed(binder.select)
+    if not schemas or trigger is NEVER:
+        return None
+    if guard.bare or guard.stage is Stage.RESULT:
+        return _handler(rule, guard, guard.check)._replace(trigger=trigger)
+    parameters, overloads = parameters_of(guard.check), set(map(id, schemas))
+
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any], ending: Any = None, snapshot: Any = None) -> Any:
+        if (call := binder.bind(args, kwargs)) is None:
+            return _unbound(rule, guard, binder.route.path)
+        if id(call.schema) not in overloads:
+            answer = None
+        elif guard.is_precondition:
+            answer = preconditions.apply(rule, guard, parameters, call)
+        else:
+            offered = {"call": call, "result": ending, "error": ending, "snapshot": snapshot}
+            answer = guard.check(*map(offered.__getitem__, parameters.extras), **parameters.pick(call.arguments))
+        return True if answer is None and guard.remembers and _is_described_by_signature(call) else answer
+
+    memory = Memory.WITH_FLOATS if any(map(parameters.may_see_floats, schemas)) else Memory.WITHOUT_FLOATS
+    return _handler(rule, guard, check)._replace(trigger=trigger, memory=memory if guard.remembers else Memory.NONE)
+
+
+def _is_described_by_signature(call: Call) -> bool:
+    return call.is_described_by_metadata and all(is_real(each) and not each.is_nested for each in call.tensors())
+
+
+@cache
+def for_callable(rule: Rule, guard: Guard) -> Handler:
+    """For what is no operator. The check's own signature says where the arguments are."""
+
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any], *ending: Any) -> Any:
+        try:
+            return guard.check(*ending, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+        return _unbound(rule, guard, guard.check.__name__)
+
+    is_raw = guard.bare or guard.stage is Stage.RESULT
+    handler = _handler(rule, guard, guard.check if is_raw else check)
+    return handler._replace(trigger=guard.when.placed(partial(_select_by_signature, guard)))
+
+
+def _select_by_signature(guard: Guard, arguments: tuple[Argument, ...]) -> Selector:
+    if ANY_ARGUMENT in arguments or not all(isinstance(argument, str) for argument in arguments):
+        return EVERYTHING
+    names: Sequence[object] = guard.signature
+    keyword_only: list[str] = []
+    if not names:
+        spec = inspect.getfullargspec(guard.check)
+        names, keyword_only = spec.args[guard.stage is not Stage.BEFORE :], spec.kwonlyargs
+    return Selector.of({names.index(name) for name in arguments if name not in keyword_only}, set(map(str, arguments)))
+
+
+def _unbound(rule: Rule, guard: Guard, path: str) -> Followup | None:
+    """Torch will reject arguments that fit no signature. If it does not, only the tests hear of it."""
+
+    def note_bug(_: object = None) -> None:
+        containment.bugs.setdefault(rule.name, f"a call of {path} that torch accepts could not be bound")
+
+    if guard.stage is Stage.AFTER:
+        note_bug()
+    return Followup(after=note_bug) if guard.stage is Stage.BEFORE else None
+
+
+def _handler(rule: Rule, guard: Guard, check: Callable[..., Any]) -> Handler:
+    if guard.stage is Stage.RESULT:
+        callback = check
+    elif guard.bare:
+        callback = contain_bare(rule.name, check)
+    else:
+        adapted = _with_followup(rule, check) if guard.stage is Stage.BEFORE else check
+        callback = contain(rule.name, adapted, even_if_off=guard.lingers_while is not None)
+    return Handler(guard.when, callback, guard.stage, guard.outcome)
+
+
+def _with_followup(rule: Rule, check: Callable[..., Any]) -> Callable[..., Any]:
+    def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        followup = check(args, kwargs)
+        if not isinstance(followup, Followup):
+            return True if followup is True else None
+        return (
+            args if followup.args is None else followup.args,
+            kwargs if followup.kwargs is None else followup.kwargs,
+            partial(_ending_for(rule), followup) if followup.after or followup.failed else None,
+        )
+
+    return before
+
+
+@cache
+def _ending_for(rule: Rule) -> Callable[..., Any]:
+    # What a check has begun is finished even if its rule is switched off meanwhile.
+    return contain(rule.name, _end, even_if_off=True)
+
+
+def _end(followup: Followup, result: Any, error: BaseException | None) -> Any:
+    if error is None:
+        return followup.after and followup.after(result)
+    return followup.failed and followup.failed(error)

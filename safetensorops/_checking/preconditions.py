@@ -1,0 +1,116 @@
+"""Putting a precondition to a call: with which tensors it may be asked, and what its answer leads to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetensorops._checking.backward import refuse_backward
+from safetensorops._checking.call import Call, tensors_in
+from safetensorops._checking.parameters import Parameters
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Followup, Guard, Repair, Rule
+from safetensorops._checking.scanning import DEVICE_VALUES, READING_DEVICES, can_scan
+from safetensorops._compat import dispatcher, tracing
+from safetensorops._compat.routes import Style
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_real, layers_of
+from safetensorops._findings import places
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._hooks.triggers import Trigger, nonempty, on_device
+
+CPP_CALLERS = Rule(
+    "cpp-callers",
+    summary="TorchScript, backward or C++ calls an operator with arguments that a rule objects to.",
+    explanation="Such calls pass no Python callable, so the default hooks miss them. This rule puts a kernel in "
+    "front of each operator that has a precondition, which costs every call of it some microseconds. Findings keep "
+    "the name of the rule that objects.",
+    remedy="see the rule that the finding names",
+    strict=True,
+    unsupported=dispatcher.without_kernels,
+)
+
+_told_while_tracing: dict[str, bool] = {}
+"""Per rule, whether the graph that it objected to has yet to make its first run."""
+
+
+def trigger_of(guard: Guard) -> Trigger:
+    """Values on a device can only be read by waiting for it, which is for the strict tier."""
+    if not guard.reads_values:
+        return guard.when
+    is_remote = on_device() if guard.reads_values is True else on_device(*guard.reads_values)
+    return (~is_remote & guard.when) | (nonempty(READING_DEVICES) & is_remote)
+
+
+def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
+    """Returns None for a pass, ASK_AGAIN if the precondition has not passed for good, or a Followup."""
+    if call.route.style is Style.KERNEL and not CPP_CALLERS.is_on():
+        return ASK_AGAIN
+    arguments, extras, tensors = parameters.pick(call.arguments), [call] * len(parameters.extras), call.tensors()
+    if not all(is_real(layers_of(tensor)[-1]) for tensor in tensors) or _has_symbols(call):
+        if not guard.reads_values and tracing.is_graph_traced():
+            _apply_to_example(rule, guard, extras, arguments)
+        return ASK_AGAIN
+    if any(each.is_nested or not (guard.any_layout or each.layout == torch.strided) for each in tensors):
+        return None
+    if not guard.reads_values:
+        return _act(rule, rule, guard.remedy or rule.remedy, call, guard.check(*extras, **arguments))
+    read = tensors if guard.reads_values is True else tensors_in(map(call.arguments.get, guard.reads_values))
+    is_remote = not all(tensor.is_cpu for tensor in read)
+    if (is_remote and not DEVICE_VALUES.is_on()) or not all(map(_can_read, read)):
+        return ASK_AGAIN
+    with unobserved():
+        answer = guard.check(*extras, **arguments)
+    reporter = DEVICE_VALUES if is_remote and "/" not in rule.name else rule
+    return _act(rule, reporter, guard.remedy or rule.remedy, call, answer)
+
+
+def _can_read(tensor: Tensor) -> bool:
+    return can_scan(tensor) if tensor.layout == torch.strided else is_real(tensor)
+
+
+def _has_symbols(call: Call) -> bool:
+    """Or tensors that stand for integers, and could not be read."""
+    return any(
+        type(item) is not int and item is not None
+        for parameter in call.schema.parameters
+        if parameter.type in ("int", "List[int]")
+        for value in [call.arguments[parameter.name]]
+        for item in (value if isinstance(value, tuple) else [value])
+    )
+
+
+def _as_fault(answer: Any) -> Fault | Repair:
+    if not isinstance(answer, (str, Fault, Repair)):
+        raise TypeError(f"a precondition returns None or a message, not {answer!r}")
+    return Fault(answer) if isinstance(answer, str) else answer
+
+
+def _act(rule: Rule, reporter: Rule, remedy: str, call: Call, answer: Any) -> Any:
+    if answer is None or answer is ASK_AGAIN:
+        return answer
+    fault = _as_fault(answer)
+    if isinstance(fault, Repair):
+        reporter.repaired(fault.message, remedy=fault.remedy or remedy)
+        return Followup(*call.replacing(**fault.arguments))
+    if fault.in_backward:
+        return Followup(after=lambda result: refuse_backward(rule, tensors_in([result])[0], fault.message))
+    if _told_while_tracing.get(rule.name) and places.is_in_graph():
+        _told_while_tracing[rule.name] = False
+    else:
+        reporter.report(fault.message, remedy=fault.remedy or remedy, error=fault.error)
+    return ASK_AGAIN
+
+
+def _apply_to_example(rule: Rule, guard: Guard, extras: list[Call], arguments: dict[str, Any]) -> None:
+    """Repairs, and what only backward minds, are left to the operators that the graph will call."""
+    answer = None
+    with tolerating(tracing.UnknownError):
+        answer = guard.check(*extras, **{name: tracing.as_in_the_example(value) for name, value in arguments.items()})
+    if answer is None or answer is ASK_AGAIN or not isinstance(fault := _as_fault(answer), Fault) or fault.in_backward:
+        return
+    # Each stage of the compiler traces the call anew.
+    if rule.refuses() or not _told_while_tracing.get(rule.name):
+        rule.report(fault.message, remedy=fault.remedy or guard.remedy, error=fault.error)
+        _told_while_tracing[rule.name] = True

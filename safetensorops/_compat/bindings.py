@@ -1,0 +1,122 @@
+"""The schemas of what torch binds to Python by hand, where no operator of the same name describes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from safetensorops._compat import graphs
+
+_FORMAT = "MemoryFormat? memory_format=None"
+_FLAGS = f"bool non_blocking=False, bool copy=False, *, {_FORMAT}"
+_OPTIONS = "ScalarType? dtype=None, Device? device=None"
+_CASTS = {
+    **{name: getattr(torch, name) for name in "bfloat16 bool cdouble cfloat double float half int long short".split()},
+    "byte": torch.uint8,
+    "char": torch.int8,
+}
+
+Binding = tuple[str, tuple[str, ...], dict[str, Any]]
+"""The operator, the parameters of each overload, and the arguments that are implied."""
+
+BY_HAND: dict[str, Binding] = {
+    "to": (
+        "aten::to",
+        (
+            f"Tensor(a) self, Device? device=None, ScalarType? dtype=None, {_FLAGS}",
+            f"Tensor(a) self, ScalarType dtype, {_FLAGS}",
+            f"Tensor(a) self, Tensor other, {_FLAGS}",
+        ),
+        {},
+    ),
+    **{name: ("aten::to", (f"Tensor(a) self, *, {_FORMAT}",), {"dtype": dtype}) for name, dtype in _CASTS.items()},
+    **{
+        kind: (
+            "aten::to",
+            (f"Tensor(a) self, Device? device=None, bool non_blocking=False, *, {_FORMAT}",),
+            {"device_type": kind},
+        )
+        for kind in ("cpu", "cuda", "xpu", "mtia", "ipu")
+    },
+    "type": ("aten::to", (f"Tensor(a) self, t? dtype=None, bool non_blocking=False, *, {_FORMAT}",), {}),
+    "as_tensor": ("aten::as_tensor", (f"Any self, {_OPTIONS}",), {}),
+    "asarray": ("aten::as_tensor", (f"Any self, *, {_OPTIONS}, bool? copy=None",), {}),
+    "tensor": ("aten::as_tensor", (f"Any self, *, {_OPTIONS}",), {"copy": True}),
+    "new_tensor": ("aten::new_tensor", (f"Tensor self, Any data, *, {_OPTIONS}",), {}),
+    "tolist": ("aten::tolist", ("Tensor self",), {}),
+    "apply_": ("aten::apply_", ("Tensor(a!) self, t callable",), {}),
+    "map_": ("aten::map_", ("Tensor(a!) self, Tensor other, t callable",), {}),
+    "map2_": ("aten::map2_", ("Tensor(a!) self, Tensor x, Tensor y, t callable",), {}),
+    "__getitem__": ("aten::__getitem__", ("Tensor(a) self, Any index",), {}),
+    "__setitem__": ("aten::__setitem__", ("Tensor(a!) self, Any index, Any value",), {}),
+    "assert_size_stride": (graphs.INPUT, ("Tensor(a!) self, t size, t stride, t? name=None",), {}),
+}
+
+RENAMED = {
+    **{f"__{name}__": name for name in "add sub mul div eq ne lt le gt ge matmul".split()},
+    **{f"__i{name}__": f"{name}_" for name in "add sub mul div".split()},
+    **{f"__{name}__": "item" for name in "float complex int long index".split()},
+    **{f"__r{name}__": f"__{name}__" for name in "and or xor".split()},
+    "__radd__": "add",
+    "__rmul__": "mul",
+    "__truediv__": "div",
+    "__floordiv__": "floor_divide",
+    "__ifloordiv__": "floor_divide_",
+    "__mod__": "remainder",
+    "__imod__": "remainder_",
+    "__invert__": "bitwise_not",
+    "__bool__": "is_nonzero",
+    "__nonzero__": "is_nonzero",
+    "dsmm": "mm",
+    "spmm": "mm",
+    "hsmm": "hspmm",
+    "saddmm": "sspaddmm",
+}
+"""The ATen operators behind other names."""
+
+KEYWORDS = {
+    "self": ("input", "x", "a", "x1", "data", "obj"),
+    "input": ("x", "a", "x1"),
+    "dim": ("axis",),
+    "keepdim": ("keepdims",),
+    "other": ("x2", "tensor"),
+    "src": ("other",),
+    "non_blocking": ("async",),
+}
+"""What else Python's argument parser calls a parameter."""
+
+EXTRA_KEYWORDS = frozenset(
+    "out requires_grad dtype layout device pin_memory names check_invariants as_tuple is_coalesced".split()
+)
+"""Those that a binding may take beyond its operator's."""
+
+# Each collective's operator, and its leading parameters under that operator's names.
+_GATHERS, _PAIRS = ("output_tensors", "input_tensors"), ("output_tensor", "input_tensor")
+COLLECTIVES: dict[str, tuple[str, tuple[str, ...]]] = {
+    **{name: (f"{name}_", ("tensors",)) for name in "allreduce allreduce_coalesced broadcast recv reduce".split()},
+    **{name: (f"{name}_", _GATHERS) for name in "allgather alltoall gather reduce_scatter scatter".split()},
+    **dict.fromkeys(("_allgather_base", "all_gather_single"), ("_allgather_base_", _PAIRS)),
+    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_single"), ("_reduce_scatter_base_", _PAIRS)),
+    **dict.fromkeys(("alltoall_base", "all_to_all_single"), ("alltoall_base_", ("output", "input"))),
+    **dict.fromkeys(
+        ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
+        ("allgather_into_tensor_coalesced_", ("outputs", "inputs")),
+    ),
+    **dict.fromkeys(
+        ("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
+        ("reduce_scatter_tensor_coalesced_", ("outputs", "inputs")),
+    ),
+    "allgather_coalesced": ("allgather_coalesced_", ("output_lists", "input_list")),
+    "recv_anysource": ("recv_any_source_", ("tensors",)),
+    "send": ("send", ("tensors",)),
+}
+
+COLLECTIVE_KEYWORDS = {
+    "tensors": ("tensor",),
+    "output_tensors": ("output_tensor", "output"),
+    "input_tensors": ("input_tensor", "input"),
+    "output_tensor": ("output", "outputTensor"),
+    "input_tensor": ("input", "inputTensor"),
+    "options": ("opts", "root", "op"),
+}

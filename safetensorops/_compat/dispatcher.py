@@ -1,0 +1,94 @@
+"""Python kernels in the dispatcher, through which TorchScript, backward and C++ reach a hook.
+
+They sit at BackendSelect, which every call passes just before its backend's kernel, and which only factories use.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from safetensorops._compat import dynamo, private
+from safetensorops._compat.routes import Route, Style
+from safetensorops._compat.schemas import Schema
+from safetensorops._compat.switches import without_torch_function
+
+_KEY = "BackendSelect"
+_has_kernel = private.needed("torch._C._dispatch_has_kernel_for_dispatch_key")
+_handle_of = private.needed("torch._C._dispatch_find_schema_or_throw")
+_keys_after = private.needed("torch._C._dispatch_keyset_full_after")
+_overload_of = private.needed("torch._C._get_operation_overload")
+_share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dispatch_key")
+
+
+def without_kernels() -> str | None:
+    if "with_keyset" not in inspect.signature(torch.library.Library.impl).parameters:
+        return "this torch cannot redispatch from Python"
+    return private.lacking(
+        "torch._C._dispatch_has_kernel_for_dispatch_key",
+        "torch._C._dispatch_find_schema_or_throw",
+        "torch._C._dispatch_keyset_full_after",
+        "torch._C._get_operation_overload",
+    )
+
+
+class Kernel:
+    """Passes one overload's calls on through `route`, which can be hooked."""
+
+    def __init__(self, schema: Schema, relay: Callable[[Any], Any]) -> None:
+        self.name = str(schema)
+        self._library: Any = None
+        self._shared: deque[object] = deque(maxlen=8)
+        self._key = getattr(private.find("torch._C.DispatchKey"), _KEY)
+        path = f"torch.ops.{schema.operator.replace('::', '.')}.{schema.overload or 'default'}"
+        self.route = Route(path, schema.operator, Style.KERNEL, relay(self._onward(schema)), schema.overload)
+
+    @staticmethod
+    def is_possible(schema: Schema) -> bool:
+        return not _has_kernel(str(schema), _KEY)
+
+    def _onward(self, schema: Schema) -> Callable[..., Any]:
+        later_keys, redispatch = _keys_after(self._key), _handle_of(schema.operator, schema.overload).redispatch_boxed
+        operands = [index for index, parameter in enumerate(schema.parameters) if parameter.type == "Tensor"]
+        call_kernel = _overload_of(schema.operator, schema.overload)[1]
+
+        def onward(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for index in operands:
+                # Torch has unwrapped a number that stood for a tensor, and only this way in wraps it again.
+                if index < len(args) and isinstance(args[index], (int, float, complex)):
+                    with without_torch_function():
+                        return call_kernel((keys & later_keys).highestPriorityTypeId(), *args, **kwargs)
+            return redispatch(keys & later_keys, *args, **kwargs)
+
+        return dynamo.skipped(onward)
+
+    def register(self) -> None:
+        if self._library is None:
+            namespace, _, name = self.name.partition("::")
+            library = torch.library.Library(namespace, "IMPL")
+            library.impl(name, self.route.native, _KEY, with_keyset=True)
+            self._library = library
+
+    def deregister(self) -> None:
+        # Another thread may be inside the kernel, waiting for the GIL. Where that cannot be kept alive, it stays.
+        if self._library is not None and _share_kernel is not None:
+            self._shared.append(_share_kernel(self.name, self._key))
+            library, self._library = self._library, None
+            library._destroy()
+
+
+_registered: set[Kernel] = set()
+
+
+def activate(kernels: Collection[Kernel]) -> None:
+    """Have exactly these in the dispatcher."""
+    for kernel in _registered.difference(kernels):
+        kernel.deregister()
+        _registered.discard(kernel)
+    for kernel in kernels:
+        _registered.add(kernel)
+        kernel.register()

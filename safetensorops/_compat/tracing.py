@@ -1,0 +1,55 @@
+"""The fake tensors that torch.compile and torch.export trace with, as a precondition should see them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetensorops._compat import private
+from safetensorops._compat.switches import unobserved
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_context = private.optional("torch._guards.TracingContext.try_get", lambda: None)
+_is_compiling = private.optional("torch.compiler.is_compiling", lambda: False)
+_is_fake = private.needed("torch._subclasses.fake_tensor.is_fake")
+
+
+class UnknownError(Exception):
+    """A size depends on values, or a tensor is more than a plain one's double."""
+
+
+class _StandIn(Tensor):
+    """Metadata alone."""
+
+    __torch_function__ = private.optional("torch._C._disabled_torch_function_impl")
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise UnknownError
+
+
+def is_graph_traced() -> bool:
+    return _context() is not None or bool(_is_compiling())
+
+
+def as_in_the_example(value: Any) -> Any:
+    """An argument with each symbol replaced by its hint, which adds no shape guard."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(as_in_the_example, value))
+    if isinstance(value, _SYMBOLIC):
+        if (hint := value.node.hint) is None:
+            raise UnknownError
+        return hint
+    if not isinstance(value, Tensor):
+        return value
+    if hasattr(value, "__tensor_flatten__") or not _is_fake(value) or value.is_nested or value.layout != torch.strided:
+        raise UnknownError
+    if (device := value.device).type == "meta":
+        raise UnknownError
+    sizes, strides = as_in_the_example((value.shape, value.stride()))
+    with unobserved():
+        return Tensor._make_wrapper_subclass(
+            _StandIn, sizes, strides, dtype=value.dtype, device=device, requires_grad=value.requires_grad
+        )

@@ -1,0 +1,114 @@
+"""A freed storage is reached by a caller that no hook sees, so torch itself is made to object."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from safetensorops import _hooks
+from safetensorops._checking.call import Call, tensors_in
+from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
+from safetensorops._checking.watchlist import Watchlist
+from safetensorops._compat import autograd, callables, storage_flags, storages
+from safetensorops._compat.tensors import storage_of
+from safetensorops._guards.memory.freed_storage import (
+    FREED_STORAGE,
+    SHRUNK,
+    is_short,
+    object_to_short,
+    watch_shrinking_for,
+    where_shrunk,
+)
+from safetensorops._hooks.triggers import ANY_ARGUMENT, READ, WRITTEN, nonempty, watched
+
+_marked: Watchlist[None] = Watchlist()
+_unmarkable: Watchlist[None] = Watchlist()
+"""Storages that have been left with some memory, of which some views are sound, or were freed under `warn` or `log`."""
+
+
+def _lift_all_marks(is_on: bool) -> None:
+    for storage in () if is_on else storage_flags.marked():
+        _lift(storage)
+
+
+FREED_STORAGE_DEEP = Rule(
+    "freed-storage-deep",
+    summary="A freed storage is reached from backward, or from another caller that Python cannot see.",
+    explanation="This rule marks freed storages, so that torch itself raises when backward, vmap, TorchScript or C++ "
+    "touches them. Where a storage cannot be marked, it looks at each tensor that backward is about to use.",
+    remedy=FREED_STORAGE.remedy,
+    strict=True,
+    unsupported=storages.without_lasting_objects,
+    on_switch=_lift_all_marks,
+)
+
+watch_shrinking_for(FREED_STORAGE_DEEP)
+
+
+def _lift(storage: UntypedStorage) -> None:
+    storage_flags.unmark(storage)
+    _marked.discard(storage)
+
+
+def _mark_if_freed(storage: UntypedStorage) -> None:
+    if storage in SHRUNK and storage.nbytes() == 0 and FREED_STORAGE_DEEP.refuses():
+        _marked.put(storage, None)
+        storage_flags.mark(storage, where_shrunk(storage))
+
+
+@FREED_STORAGE_DEEP.before(callables.STORAGE_RESIZE)
+def follow_resize(storage: UntypedStorage | None, nbytes: Any, /) -> None:
+    if storage is not None:
+        _hooks.at_end(partial(_settle, storage, storage.nbytes()))
+        _lift(storage)
+
+
+@FREED_STORAGE_DEEP.before(Operator(callables.COMPILED_RESIZE), by_release=True)
+def follow_compiled_resize(variable: Tensor, new_size: Any) -> None:
+    follow_resize(storage_of(variable), new_size)
+
+
+def _settle(storage: UntypedStorage, former_nbytes: int) -> None:
+    _mark_if_freed(storage)
+    if storage in SHRUNK and storage.nbytes() < former_nbytes and not storage_flags.is_marked(storage):
+        _unmarkable.put(storage, None)
+
+
+@FREED_STORAGE_DEEP.before(EVERY_OPERATOR, when=watched(_marked.addresses, ANY_ARGUMENT))
+def lift_marks_unless_data_is_needed(call: Call, /) -> None:
+    outs = set(map(id, call.outs)).difference(map(id, call.inputs))
+    if not any(is_short(tensor) for tensor in call.tensors(READ, WRITTEN) if id(tensor) not in outs):
+        lift_marks_for_harmless_call(*call.args, **call.kwargs)
+
+
+@FREED_STORAGE_DEEP.before(*callables.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT), by_release=True)
+def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> None:
+    """A mark would also stop data_ptr(), set_, regrowth and the use of empty views, all of which are sound."""
+    values = [*args, *kwargs.values()]
+    for storage in (*map(storage_of, tensors_in(values)), *map(storages.untyped, values)):
+        if storage is not None and storage in _marked:
+            _hooks.at_end(partial(_mark_if_freed, storage))
+            _lift(storage)
+
+
+@FREED_STORAGE_DEEP.before(autograd.RUN_BACKWARD, when=nonempty(_unmarkable.addresses))
+def check_during_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
+    check = FREED_STORAGE_DEEP.deferred(lambda node: object_to_short(FREED_STORAGE_DEEP, autograd.saved_by(node)))
+    autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.at_end)
+
+
+@FREED_STORAGE_DEEP.failed(autograd.RUN_BACKWARD, when=nonempty(_marked.addresses))
+def explain_mark_in_backward(error: BaseException, _: Any, tensors: Any, /, *__: Any, **___: Any) -> None:
+    if storage_flags.is_mark_error(error):
+        saved = (tensor for node in autograd.nodes_behind(tensors) for tensor in autograd.saved_by(node))
+        object_to_short(FREED_STORAGE_DEEP, saved)
+        explain_mark(error)
+
+
+@FREED_STORAGE_DEEP.failed(EVERY_OPERATOR, when=nonempty(_marked.addresses))
+def explain_mark(error: BaseException, /) -> None:
+    if storage_flags.is_mark_error(error):
+        places = set(map(where_shrunk, storage_flags.marked()))
+        FREED_STORAGE_DEEP.report("a freed storage was accessed", cause=places.pop() if len(places) == 1 else None)

@@ -1,0 +1,94 @@
+"""`precondition`: the public way to guard an operator."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from safetensorops._runtime import activation
+
+Function = TypeVar("Function", bound=Callable[..., str | None])
+
+_RULE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*/[a-z0-9][a-z0-9_.-]*")
+_OPERATOR_NAME = re.compile(r"\w+::\w+(\.\w+)?")
+
+
+def precondition(
+    operator: object, /, *operators: object, rule: str, remedy: str, reads_values: bool = False
+) -> Callable[[Function], Function]:
+    """Guard an operator with the decorated function, on every route by which it can be called.
+
+    The function takes any of the arguments in the operator's schema, by name. It returns None if the call is sound,
+    and otherwise says what is wrong. It runs once for each signature that it passes.
+
+    Args:
+        operator: a name such as `"shop::pair"` or `"shop::pair.out"`, or an object of `torch.ops`. One that is
+            given by name may be defined later.
+        rule: `"vendor/name"`, by which findings and settings know it. Several preconditions may share one.
+        remedy: what the user should do, for the message.
+        reads_values: whether the function looks at the elements of a tensor. It then runs on every call with host
+            tensors, and with device tensors only in the strict tier.
+    """
+    if not isinstance(rule, str) or not _RULE_NAME.fullmatch(rule):
+        raise ValueError(f"a rule is named in lower case after its vendor, as in 'shop/pair-sizes', not {rule!r}")
+    if not isinstance(remedy, str) or not isinstance(reads_values, bool):
+        raise TypeError(f"remedy is a string and reads_values a bool, not {remedy!r} and {reads_values!r}")
+    names = [_name_of(each) for each in (operator, *operators)]
+
+    def register(function: Function) -> Function:
+        import torch  # noqa: F401  # first, because the variable may load the engine from inside this import
+
+        _register(function, names, rule, remedy, reads_values)
+        activation.rules_changed()
+        return function
+
+    return register
+
+
+def _name_of(operator: object) -> str:
+    name = operator
+    if not isinstance(operator, str):
+        from safetensorops._compat import routes
+
+        name = routes.name_of(operator)
+    if not isinstance(name, str) or not _OPERATOR_NAME.fullmatch(name):
+        raise ValueError(f"{operator!r} is no operator; give a name such as 'shop::pair', or an object of torch.ops")
+    return name
+
+
+def _register(function: Callable[..., Any], operators: list[str], name: str, remedy: str, reads_values: bool) -> None:
+    from safetensorops._checking import handlers
+    from safetensorops._checking.rule import Operator, Rule
+    from safetensorops._compat import schemas
+    from safetensorops._runtime import registry
+
+    if handlers.parameters_of(function).extras:
+        raise TypeError("a precondition is given its arguments by name, so none may be positional-only")
+    summary, _, explanation = (inspect.getdoc(function) or "").partition("\n\n")
+    draft = Rule(
+        name,
+        summary=" ".join(summary.split()) or f"A precondition of {', '.join(operators)} does not hold.",
+        explanation=" ".join(explanation.split()),
+        remedy=remedy,
+    )
+    draft.requires(*operators, reads_values=reads_values, any_layout=True, by_release=True, remedy=remedy)(function)
+    (guard,) = draft.guards
+    for operator in map(Operator.named, operators):
+        handlers.require_fit(guard, operator, [] if schemas.without_schemas() else schemas.schemas_of(operator.name))
+    if (rule := registry.RULES.get(name)) is None:
+        registry.register(draft)
+    else:
+        kept = [old for old in rule.guards if not (old.targets == guard.targets and _is_redefined(old.check, function))]
+        rule.guards = [*kept, guard]
+
+
+def _is_redefined(old: Any, new: Any) -> bool:
+    """As when a notebook's cell is run again. Functions without a name of their own are told apart by their line."""
+    if not (inspect.isfunction(old) and inspect.isfunction(new)):
+        return old is new
+    is_anonymous = new.__name__ in ("_", "<lambda>")
+    same_line = old.__code__.co_firstlineno == new.__code__.co_firstlineno
+    same_name = (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
+    return same_name and new.__closure__ is None and (same_line or not is_anonymous)
