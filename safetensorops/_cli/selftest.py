@@ -38,9 +38,10 @@ class _Intercepted(BaseException):
 def try_hooks(rule: str) -> HookTrial:
     """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
     plan = plans.Plan(engine.members(frozenset([rule])), first=Handler(ALWAYS, lambda args, kwargs: _Intercepted()))
+    plan.look_for_operators()
+    calls = [(target.path, _ways_to_call(target)) for target in _sample(plan)]
     plans.activate(plan)
     try:
-        calls = [(target.path, _ways_to_call(target)) for target in _sample(plan)]
         silent = [path for path, ways in calls if ways and not any(map(_is_intercepted, ways))]
     finally:
         plans.activate(None)

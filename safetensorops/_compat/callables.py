@@ -25,7 +25,7 @@ COMPILED_RESIZE = "inductor::resize_storage_bytes_"
 """The operator by which compiled code frees and regrows a storage."""
 
 SAVE = "torch.serialization._check_save_filelike"
-"""What torch.save calls before it opens its file. Programs hold and pickle torch.save itself, so that stays as it is."""
+"""What torch.save calls before it opens its file. Programs hold and pickle torch.save itself, so it is left alone."""
 
 
 def object_being_saved() -> object:

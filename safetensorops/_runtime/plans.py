@@ -120,6 +120,12 @@ class Plan:
         self.targets.append((target, key))
         self.hooks.add(target, key)
 
+    def look_for_operators(self) -> None:
+        """For those that were made while the guards were off."""
+        if _hooks.backend().is_native and self._by_operator:
+            _ops.catch_up()
+            self.catch_up()
+
     def catch_up(self) -> None:
         """Take in the operators that have appeared."""
         while self._ops_added < len(_ops.found):
@@ -223,7 +229,6 @@ def activate(plan: Plan | None) -> None:
     kernels = plan.kernels() if plan else []
     _active = plan
     _hooks.activate(plan.hooks if plan else None)
-    if plan is not None and _hooks.backend().is_native:
-        _ops.catch_up()
-        plan.catch_up()
+    if plan is not None:
+        plan.look_for_operators()
     dispatcher.activate(kernels)
