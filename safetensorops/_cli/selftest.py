@@ -59,18 +59,23 @@ def _ways_to_call(target: Target) -> list[Callable[[], object]]:
     is_native = _hooks.backend().is_native and target.native is not None
     if not is_native and not wrapped.can_patch(target):
         return []
-    function, subjects = target.native if is_native else getattr(target.owner, target.attribute), []
-    if hasattr(target.native, "__objclass__"):  # Python checks the type of self before any hook runs
+    subject, is_method = target.owner, hasattr(target.native, "__objclass__")
+    if is_method:  # Python checks the type of self before any hook runs
+        subject = None
         with tolerating(Exception):
-            subjects.append(_specimen(target.owner or torch.Tensor))
-        if not subjects:
+            subject = _specimen(target.owner or torch.Tensor)
+        if subject is None:
             return []
-        if hasattr(target.native, "__set__"):
-            return [lambda: setattr(subjects[0], target.attribute, subjects[0])]
+    if hasattr(target.native, "__set__"):
+        return [lambda: setattr(subject, target.attribute, subject)]
+
+    def call(*arguments: None) -> object:
         if not is_native:
-            function = getattr(subjects.pop(), target.attribute)
+            return getattr(subject, target.attribute)(*arguments)
+        return target.native(subject, *arguments) if is_method else target.native(*arguments)
+
     # It checks the number of arguments too, for some kinds of builtin.
-    return [partial(function, *subjects, *[None] * number) for number in range(_MOST_ARGUMENTS + 1)]
+    return [partial(call, *[None] * number) for number in range(_MOST_ARGUMENTS + 1)]
 
 
 def _specimen(kind: type) -> object:
