@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safetensorops import _hooks
-from safetensorops._guards.devices.ledger.regions import Region
+from safetensorops._checking.regions import Region
 
 MEMORY = torch.zeros(4096, dtype=torch.uint8)
 

@@ -7,13 +7,13 @@ import sys
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
+from safetensorops._checking.regions import Region
 from safetensorops._compat import storages, streams
 from safetensorops._compat.streams import Backend, Stream
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.ledger.cap import find_orphans
 from safetensorops._guards.devices.ledger.progress import Progress
 from safetensorops._guards.devices.ledger.records import Copy, Entry, Index
-from safetensorops._guards.devices.ledger.regions import Region
 
 BATCH_BYTES = 1 << 20
 BATCH_COPIES = 48

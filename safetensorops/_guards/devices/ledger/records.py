@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from safetensorops._checking.regions import Axes, Region
 from safetensorops._compat.streams import Backend, Event, Stream
 from safetensorops._findings import places
-from safetensorops._guards.devices.ledger.regions import Axes, Region
 from safetensorops._hooks import AddressSet
 
 Entry = tuple["Index", int, int, int, Axes, Any, Tensor | None, CodeType | None, int]

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
+from safetensorops._checking.regions import Axes, Region
 from safetensorops._compat import storages, streams
 from safetensorops._compat.parts import parts_of
 from safetensorops._compat.streams import Backend, Stream, backend_of
 from safetensorops._compat.tensors import TorchFunctionDisabled, is_function_mode_on, is_real
 from safetensorops._findings.places import user_frame
 from safetensorops._guards.devices.ledger import LEDGER
-from safetensorops._guards.devices.ledger.regions import Axes, Region
 from safetensorops._hooks import describe_copy
 
 ONE_STREAM = _hooks.AddressSet()
