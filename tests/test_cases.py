@@ -47,6 +47,8 @@ def test_hazard_is_stopped(case):
     if case.kind == "refused":
         assert (ending.outcome, ending.refused_by) == ("raised", rule), ending.detail
         assert Path(ending.findings[-1].file).parent == Path(case.function.__code__.co_filename).parent
+    elif case.kind == "noticed":
+        assert [(finding.rule, finding.repaired) for finding in ending.findings] == [(rule, False)], ending.detail
     else:
         assert ending.outcome == "ok", ending.detail
 

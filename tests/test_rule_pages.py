@@ -58,7 +58,7 @@ def test_rule_has_a_hazard_and_a_lookalike(name):
     if example(name, "Wrong")[1] or engine.RULES[name].unneeded() or not engine.RULES[name].guards:
         pytest.skip("it has tests of its own: on the simulated device, with its gate forced on, or by route")
     kinds = {case.kind for case in all_cases() if name in case.rules}
-    assert "lookalike" in kinds and kinds & {"refused", "repaired"}
+    assert "lookalike" in kinds and kinds & {"refused", "repaired", "noticed"}
 
 
 @by_rule

@@ -190,17 +190,33 @@ class Rule:
 
     def repaired(self, message: str, *, cause: str | None = None, remedy: str | None = None) -> None:
         """Record that a real fault was put right."""
-        self._report(message, remedy, cause, None)
+        self._report(message, remedy, cause, None, repaired=True)
+
+    def notice(self, message: str, *, cause: str | None = None) -> None:
+        """Record a fault that is left as it is, and raise under no policy."""
+        self._report(message, None, cause, None)
 
     def _report(
-        self, message: str, remedy: str | None, cause: str | None, error: type[UnsafeOperationError] | None
+        self,
+        message: str,
+        remedy: str | None,
+        cause: str | None,
+        error: type[UnsafeOperationError] | None,
+        repaired: bool = False,
     ) -> None:
-        told, kind = _told.get(), (self.name, error is None)
+        told, kind = _told.get(), (self.name, repaired)
         if kind in told:
             return
         operation = _hooks.operation_checked() or "torch"
         reporting.report(
-            self.name, operation, message, remedy or self.remedy, cause=cause, error=error, afterwards=afterwards
+            self.name,
+            operation,
+            message,
+            remedy or self.remedy,
+            cause=cause,
+            error=error,
+            afterwards=afterwards,
+            repaired=repaired,
         )
         if _hooks.at_end(partial(_told.set, told)):
             _told.set(told | {kind})

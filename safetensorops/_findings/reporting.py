@@ -65,8 +65,9 @@ def report(
     cause: str | None,
     error: type[UnsafeOperationError] | None,
     afterwards: Callable[[Callable[[], object]], object],
+    repaired: bool = False,
 ) -> None:
-    """Record a finding, then raise `error`, warn or log. Without an error type it is a repair.
+    """Record a finding, then raise `error`, warn or log. Without an error type it never raises.
 
     Whatever runs other people's code is handed to `afterwards`, which calls it once the check has ended.
     """
@@ -79,7 +80,7 @@ def report(
     stack = places.stack_of(origin) if origin else ()
     file, line, _ = stack[-1] if stack else _stand_in(cause)
     caller = places.describe(origin.caller).place if origin and origin.caller else None
-    finding = Finding(rule, operation, message, remedy, file, line, cause, error is None, caller=caller, stack=stack)
+    finding = Finding(rule, operation, message, remedy, file, line, cause, repaired, caller=caller, stack=stack)
     with _lock:
         entry = _log.add(finding)
         for scope in context.listening_scopes():

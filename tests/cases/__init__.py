@@ -55,6 +55,9 @@ refused = _declare("refused")
 repaired = _declare("repaired")
 """`@repaired(rule)`: the same, but under the rule it runs to its end."""
 
+noticed = _declare("noticed")
+"""`@noticed(rule)`: the same, but the rule only makes a finding."""
+
 lookalike = _declare("lookalike")
 """`@lookalike(*rules)`: a correct program that these rules could mistake. No rule may notice it."""
 
