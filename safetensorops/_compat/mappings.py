@@ -10,7 +10,10 @@ from typing import NamedTuple
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from safetensorops._compat import private
 from safetensorops._findings.interruptions import tolerating
+
+_strong_reference = private.needed("torch.UntypedStorage._new_with_weak_ptr")
 
 _PROCESS = "/proc/self"
 _MOST_NOTES = 4096
@@ -144,6 +147,6 @@ def _parse(row: _Row) -> Mapping:
 
 def _under_noted_storages(file: os.stat_result) -> Iterator[Mapping]:
     for reference, start in _storages.get(file.st_ino, ()):
-        storage = UntypedStorage._new_with_weak_ptr(reference.cdata)
+        storage = _strong_reference(reference.cdata)
         if storage is not None and storage.data_ptr() == start:  # or it has been given other memory
             yield Mapping(start, start + whole_pages(storage.nbytes()), 0, True, False, storage)

@@ -101,7 +101,7 @@ def before_truncate(path: Any, length: int) -> None:
         _protect(path, length)
 
 
-@MAPPED_CHECKPOINT.before(*file_writers.WRITERS)
+@MAPPED_CHECKPOINT.before(*file_writers.WRITERS, by_release=True)
 def before_native_write(_: Any, /, filename: Any = None, *__: Any, file_name: Any = None, **___: Any) -> None:
     if isinstance(path := file_name or filename, (str, bytes)):
         mappings.forget()  # a save can afford to ask the system, which also knows other libraries' mappings
