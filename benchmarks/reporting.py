@@ -1,5 +1,6 @@
 """Print what findings cost: to repeat one, and to merge the reports of a large job."""
 
+import json
 import logging
 import os
 import subprocess
@@ -19,7 +20,7 @@ from benchmarks.timing import best_times, fastest_call
 from safetensorops._findings.reports.reader import Report
 
 REPEATS = 1_000_000
-RANKS = 1000
+RANKS = 10_000
 PLACES = 10
 
 
@@ -50,14 +51,20 @@ def repeat_rows(scratch):
 
 
 def merge_row(folder):
+    """Every rank's file is a copy of one real file."""
     places = compile("torch.nn.AdaptiveAvgPool1d(-1)\n" * PLACES, "job.py", "exec")
+    with reporting_to(folder):
+        exec(places, {"torch": torch})
+    (file,) = folder.iterdir()
+    records = list(map(json.loads, file.read_text().splitlines()))
+    file.unlink()
     for rank in range(RANKS):
-        with reporting_to(folder / str(rank), RANK=str(rank)):
-            exec(places, {"torch": torch})
+        own = {"rank": rank, "process": str(rank), "host": f"node-{rank // 8}"}
+        (folder / f"{rank}.jsonl").write_text("".join(f"{json.dumps(record | own)}\n" for record in records))
     merge = partial(subprocess.run, [sys.executable, "-m", "safetensorops", "report", folder], capture_output=True)
     if f"{RANKS:,} processes reported" not in merge(text=True).stdout:
         sys.exit("the merge missed some ranks")
-    return f"`report` on {RANKS:,} ranks with {PLACES} findings each", duration(fastest_call(merge)())
+    return f"`report` on {RANKS:,} ranks with {PLACES} findings each", duration(fastest_call(merge, times=3)())
 
 
 def main():

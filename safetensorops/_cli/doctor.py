@@ -58,7 +58,7 @@ def _examine() -> int:
     variable_row, options = _read_variable(variable)
     settings_rows = [variable_row, _report_folder(folder), cap_row, project_row]
     sections = {
-        "System": [*_system(), _backend(), _startup_hook(variable), *settings_rows],
+        "System": [*_system(), _backend(), _crash_records(), _startup_hook(variable), *settings_rows],
         "Rules": [*_rules(found, options), *_unregistered([*found.rule_names, *dict(options.rules)])],
         "Faults": list(_faults()),
     }
@@ -101,6 +101,13 @@ def _backend() -> Row:
     if backend.is_native:
         return Row("hook backend", f"native, but {backend.shortfall}")
     return Row("hook backend", f"wrapt: the native core is not in use, as {backend.shortfall}")
+
+
+def _crash_records() -> Row:
+    from safetensorops._hooks import crashes
+
+    reason = crashes.why_unavailable()
+    return Row("crash records", f"not available: {reason}" if reason else "available")
 
 
 def _startup_hook(variable: str) -> Row:

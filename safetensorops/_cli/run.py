@@ -111,7 +111,8 @@ def _summarise(report: Report) -> None:
     if not report.processes and report.is_complete:
         _say("nothing was reported: torch was never imported, the guards were off, or the folder is not writable")
     else:
-        _say(f"findings\n{text}" if "\n" in text else text)
+        heading = "findings\n" if report.merged() else "summary\n" if "\n" in text else ""
+        _say(heading + text)
 
 
 def _say(text: str) -> None:

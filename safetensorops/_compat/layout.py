@@ -199,6 +199,13 @@ def for_the_core() -> tuple[Any, ...]:
     return tensor_type, torch.UntypedStorage, value_types + numbers, numpy and numpy.ndarray, itemsizes, offsets()
 
 
+def dtype_names() -> dict[int, str]:
+    """By the number that torch stores for each dtype."""
+    dtypes = {name: getattr(torch, name) for name in _DTYPE_NAMES if hasattr(torch, name)}
+    with unobserved():
+        return {_dtype_index(dtype, offsets()["dtype"]): name for name, dtype in dtypes.items()}
+
+
 def _dtype_index(dtype: torch.dtype, dtype_offset: int) -> int:
     tensor = torch.empty(1, dtype=dtype, device="cpu")
     return int.from_bytes(raw_memory.read(tensor._cdata + dtype_offset, 2), sys.byteorder)

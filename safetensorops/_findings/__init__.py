@@ -68,6 +68,9 @@ class FindingLog:
         self.entries: list[Finding] = []
         self._positions: dict[str, dict[Key, int]] = {}
 
+    def __contains__(self, finding: Finding) -> bool:
+        return key_of(finding) in self._positions.get(finding.rule, ())
+
     def add(self, finding: Finding) -> Finding:
         """Count `finding` and return its entry. Places for which there is no room share one."""
         positions = self._positions.setdefault(finding.rule, {})

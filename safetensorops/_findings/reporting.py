@@ -15,9 +15,11 @@ from safetensorops._findings import (
     Finding,
     FindingLog,
     Frame,
+    Key,
     UnsafeOperationError,
     UnsafeOperationWarning,
     context,
+    key_of,
     places,
     subscribers,
 )
@@ -27,7 +29,7 @@ logger = logging.getLogger("safetensorops")
 
 _lock = threading.RLock()  # re-entrant for signal handlers
 _log = FindingLog()
-_logged = FindingLog()
+_logged: set[Key] = set()
 
 refusal_listeners: list[Callable[[Finding], None]] = []
 """Told of each refusal, in whichever thread, before the program can swallow it."""
@@ -41,7 +43,7 @@ def findings() -> list[Finding]:
 def forget() -> None:
     """Start afresh, as a forked child must: its parent's findings, file and lock are not its own."""
     global _lock, _log, _logged
-    _lock, _log, _logged = threading.RLock(), FindingLog(), FindingLog()
+    _lock, _log, _logged = threading.RLock(), FindingLog(), set()
     current.renew()
 
 
@@ -77,26 +79,30 @@ def report(
     origin = places.origin()
     if context.ignores.mention(rule) and _is_ignored(rule, origin, cause):
         return
-    stack = places.stack_of(origin) if origin else ()
-    file, line, _ = stack[-1] if stack else _stand_in(cause)
+    file, line, _ = places.describe(origin.place) if origin else _stand_in(cause)
     caller = places.describe(origin.caller).place if origin and origin.caller else None
-    finding = Finding(rule, operation, message, remedy, file, line, cause, repaired, caller=caller, stack=stack)
+    finding = Finding(rule, operation, message, remedy, file, line, cause, repaired, caller=caller)
+    refusal = error if policy == "raise" else None
+    scopes = context.listening_scopes()
+    is_repeat = finding in _log and all(finding in scope.log for scope in scopes)
+    if origin and (refusal or subscribers.subscriptions or not is_repeat):  # a mere count is spared the stack
+        finding = replace(finding, stack=places.stack_of(origin))
     with _lock:
         entry = _log.add(finding)
-        for scope in context.listening_scopes():
+        for scope in scopes:
             scope.log.add(finding)
     if complaint := current.add(entry):
         afterwards(complaint)
     if subscribers.subscriptions:
         afterwards(partial(subscribers.tell, replace(finding, count=entry.count)))
-    if policy == "raise" and error is not None:
+    if refusal is not None:
         for listener in refusal_listeners:
             listener(finding)
-        raise _refusal(error, finding)
+        raise _refusal(refusal, finding)
     if policy == "warn":
         afterwards(partial(_warn, entry, origin.place.f_globals if origin else {}))
     else:
-        afterwards(partial(_log_once, finding))
+        afterwards(partial(_log_once, entry))
 
 
 def _stand_in(cause: str | None) -> Frame:
@@ -130,10 +136,11 @@ def _warn(first: Finding, namespace: dict[str, Any]) -> None:
     )
 
 
-def _log_once(finding: Finding) -> None:
+def _log_once(entry: Finding) -> None:
     with _lock:
-        entry = _logged.add(finding)
-    if entry.count == 1:
+        is_first = key_of(entry) not in _logged
+        _logged.add(key_of(entry))
+    if is_first:
         # Error trackers group records by their template, so each rule has its own.
         label = f"[{entry.rule}]"
         details = "repaired " if entry.repaired else "", str(entry).removeprefix(label)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from types import ModuleType
 
-from safetensorops._compat import dynamo
+from safetensorops._compat import dynamo, process_group
 from safetensorops._findings import context, project, settings
 from safetensorops._findings.context import Scope
 from safetensorops._findings.project import Project
@@ -157,9 +157,11 @@ def _engine() -> ModuleType:
     import torch  # noqa: F401  # first, because the variable may call install() from inside this import
 
     settings.max_held_bytes()  # so that a mistake in it is not met halfway through importing the guards
+    from safetensorops._hooks import crashes
     from safetensorops._runtime import engine
 
     engine.on_idle = _refresh
+    current.on_change = crashes.record_to
     return engine
 
 
@@ -206,8 +208,8 @@ def _switch(scopes: list[Scope]) -> None:
     wanted = frozenset(_installed_policies).union(*[scope.policies for scope in scopes])
     _engine().switch(wanted)
     _wanted = wanted
-    if wanted:
-        current.begin()
+    is_reporting = bool(wanted) and current.begin()
+    process_group.on_change(current.note_rank if is_reporting else None)
     # Without install(), threads that have no scope follow the oldest outermost one.
     outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
     context.process_policies = _installed_policies or next(outermost, {})

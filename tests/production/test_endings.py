@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -93,6 +94,7 @@ def test_uncaught_exception_leaves_an_end_record(tmp_path, folder, cli):
     assert cli("report", "--expect-ranks", 1, folder)[0] == 1
 
 
+@pytest.mark.slow
 def test_failed_test_is_no_uncaught_exception(tmp_path, folder, cli):
     source = """
         import sys, torch
@@ -112,7 +114,7 @@ def test_failed_test_is_no_uncaught_exception(tmp_path, folder, cli):
     [
         (lambda: None, None),
         (lambda: sys.exit(3), "ended with status 3"),
-        (lambda: {}[0], "ended with KeyError"),
+        (lambda: {}[0], f"ended with {'KeyError' if sys.version_info < (3, 12, 4) else 'status 1'}"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "never reported"),
     ],
 )
@@ -126,6 +128,23 @@ def test_rank_that_multiprocessing_starts(folder, cli, end, complaint):
     in_fork(lambda: as_rank(1, end))
     status, out, _ = cli("report", "--expect-ranks", 2, folder)
     assert status == bool(complaint) and (not complaint or f"rank 1: {complaint}" in out)
+
+
+@pytest.mark.parametrize(
+    ("end", "verdict"), [(int, "1 rank started and ended"), (partial(os._exit, 0), "rank 0: no end")]
+)
+def test_rank_that_only_its_process_group_knew(folder, tmp_path, cli, end, verdict):
+    def train():
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+        torch.distributed.destroy_process_group()
+        end()
+
+    before = dict(vars(torch.distributed.distributed_c10d))
+    safetensorops.install()
+    in_fork(train)
+    safetensorops.uninstall()
+    assert verdict in cli("report", "--expect-ranks", 1, folder)[1]
+    assert vars(torch.distributed.distributed_c10d) == before
 
 
 def test_worker_with_a_finding_records_its_end(folder):

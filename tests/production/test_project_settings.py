@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import safetensorops
-from safetensorops import UnsafeOperationError
+from safetensorops import UnsafeOperationError, _startup
 from safetensorops._findings import context, project, reporting
 from safetensorops._findings.ignores import Ignores
 from tests.isolation import python
@@ -194,6 +194,7 @@ def test_plugins_are_found_beside_the_file(settings, tmp_path, cli, way_in):
     assert sys.modules.pop("shop_checks") and sys.path == path
 
 
+@pytest.mark.slow
 def test_file_alone_switches_nothing_on_and_is_found_beside_the_script(tmp_path):
     write(tmp_path / "repo" / "pyproject.toml", '[tool.safetensorops]\npolicy = "log"')
     program = write(tmp_path / "repo" / "src" / "train.py", "import torch\nUNSAFE\n")
@@ -202,19 +203,55 @@ def test_file_alone_switches_nothing_on_and_is_found_beside_the_script(tmp_path)
     assert (guarded.returncode, "[pool-arguments]" in guarded.stderr) == (0, True)
 
 
-def test_mistake_stops_the_program(settings):
+def test_mistake_stops_the_program(settings, monkeypatch, capsys):
     file = settings('polcy = "log"')
-    ended = python("-c", "import torch", env={"SAFETENSOROPS": "1"})
-    assert ended.returncode == 2 and ended.stderr.startswith(f"{file}: unknown key 'polcy'")
+    monkeypatch.setenv("SAFETENSOROPS", "1")
+    with pytest.raises(SystemExit, match="2"):
+        _startup.start()
+    assert capsys.readouterr().err.startswith(f"{file}: unknown key 'polcy'")
 
 
-def test_doctor_shows_the_file_and_does_not_obey_it(settings):
-    file = settings('policy = "log"\nrules = { pool-arguments = "off", "shop/pair" = "warn" }')
+PLUGIN = """
+    import safetensorops
+
+    @safetensorops.precondition("shop::pair", rule="shop/pair-sizes", remedy="pad the shorter one")
+    def _(left, right):
+        return None if left.shape == right.shape else "the sizes differ"
+"""
+
+
+def test_plugins_rule_obeys_the_file(tmp_path):
+    table = '[tool.safetensorops]\nplugins = ["shop_checks"]\nrules = { "shop/pair-sizes" = "log" }'
+    write(tmp_path / "pyproject.toml", table)
+    write(tmp_path / "shop_checks.py", PLUGIN)
+    source = """
+        import torch
+        shop = torch.library.Library("shop", "DEF")
+        shop.define("pair(Tensor left, Tensor right) -> Tensor")
+        shop.impl("pair", lambda left, right: left.clone(), "CPU")
+        torch.ops.shop.pair(torch.ones(2), torch.ones(3))
+    """
+    ended = command("run", write(tmp_path / "jobs" / "train.py", source), cwd=tmp_path)
+    assert ended.returncode == 0 and re.search(r"^shop/pair-sizes +1 +- +\S+train.py:5$", ended.stderr, re.M), ended
+
+
+@pytest.mark.slow
+def test_doctor_shows_the_file_and_does_not_obey_it(settings, tmp_path):
+    file = settings(
+        """
+        policy = "log"
+        plugins = ["shop_checks"]
+        rules = { pool-arguments = "off", "shop/pair-size" = "warn" }
+        """
+    )
+    write(tmp_path / "shop_checks.py", PLUGIN)
     ended = command("doctor")
     assert ended.returncode == 0, ended.stdout
-    rows = [
-        f"settings file +{file}",
+    for row in (
+        rf"settings file +{file} \(plugins: shop_checks\)",
         r"invalid-size +active \(log\)",
-        "pool-arguments +ready .off in the settings file",
-    ]
-    assert all(re.search(row, ended.stdout) for row in [*rows, "shop/pair +named in the settings, but no plugin"])
+        r"pool-arguments +ready \(off in the settings file\)",
+        r"shop/pair-sizes +active \(log\)",
+        "shop/pair-size +named in the settings, but no plugin registers it",
+    ):
+        assert re.search(row, ended.stdout), ended.stdout

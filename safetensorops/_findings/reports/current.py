@@ -20,19 +20,25 @@ _writer: Writer | None = None
 _setting = ""
 _awaits_end_of: int | None = None
 
-on_new_writer: Callable[[Writer | None], None] = lambda _: None  # noqa: E731
-"""Tells the crash handler where to write."""
+on_change: Callable[[Writer | None], None] = lambda _: None  # noqa: E731
+"""Tells the crash handler where to write, and under which rank."""
 
 
-def begin() -> None:
-    """Open the report file: a clean run then leaves proof that it was guarded, and a bad folder shows at once."""
+def begin() -> bool:
+    """Open the report file, if one is wanted: a clean run then leaves proof, and a bad folder shows at once."""
     with _lock:
         writer = _follow_variable()
-        if writer is not None and not identity.is_worker():  # these come and go by the thousand
+        if writer is not None and (not identity.is_worker() or writer.has_own_rank()):  # workers come by the thousand
             writer.open()
         complaint = _complaint(writer)
     if complaint is not None:
         complaint()
+    return writer is not None
+
+
+def note_rank() -> None:
+    begin()
+    on_change(_writer)
 
 
 def add(finding: Finding) -> Callable[[], None] | None:
@@ -60,6 +66,8 @@ def _follow_variable() -> Writer | None:
                 # For children too, which may start in another directory.
                 setting = os.environ[VARIABLE] = os.path.abspath(os.path.expanduser(setting))
         _replace_writer(setting)
+        if _writer is not None:
+            _writer.make_folder()
         _setting = setting
     return _writer
 
@@ -69,7 +77,7 @@ def _replace_writer(folder: str) -> None:
     previous, _writer = _writer, Writer(folder) if folder else None
     if previous is not None:
         previous.close()
-    on_new_writer(_writer)
+    on_change(_writer)
     if _awaits_end_of != os.getpid():
         _awaits_end_of = os.getpid()
         ending.call_at_end(_end)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensorops._findings import Frame, places
 from safetensorops._findings.reports import identity
 
+_FORKING = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 _LAST = -1000  # among the finalizers of multiprocessing
 
 
@@ -27,7 +28,7 @@ def call_at_end(callback: Callable[[Ending], None]) -> None:
 
     def in_worker(_: object = None) -> None:
         if identity.is_worker():
-            util.Finalize(None, lambda: callback(_ending(sys.exc_info()[1])), exitpriority=_LAST)
+            util.Finalize(None, lambda: callback(_ending_of_worker()), exitpriority=_LAST)
 
     util: Any = sys.modules.get("multiprocessing.util")
     atexit.register(lambda: callback(_ending(_uncaught())))
@@ -42,6 +43,16 @@ def _uncaught() -> BaseException | None:
     trace: TracebackType | None = getattr(sys, "last_traceback", None)
     reached_the_top = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
     return getattr(sys, "last_value", None) if reached_the_top else None
+
+
+def _ending_of_worker() -> Ending:
+    """Finalizers run while the target's exception is in flight or, from Python 3.12.4, once it has become a status."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "_bootstrap":
+            break
+        if frame.f_globals.get("__name__") in _FORKING and isinstance(status := frame.f_locals.get("code"), int):
+            return Ending(status)
+    return _ending(sys.exc_info()[1])
 
 
 def _ending(error: BaseException | None) -> Ending:

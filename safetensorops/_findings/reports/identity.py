@@ -13,6 +13,10 @@ class Rank(NamedTuple):
     number: int | None = None
     source: str | None = None
 
+    @property
+    def is_of_scheduler(self) -> bool:
+        return self.source in _SCHEDULER_RANKS
+
 
 def rank() -> Rank:
     """A scheduler's number comes last: it counts launchers where each of its tasks starts several ranks."""
@@ -26,8 +30,11 @@ def rank() -> Rank:
 
 def is_worker() -> bool:
     """Whether `multiprocessing` has started this process."""
-    parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
-    return "--multiprocessing-fork" in sys.orig_argv or bool(parent_process and parent_process())
+    if "--multiprocessing-fork" in sys.orig_argv:
+        return True
+    process = sys.modules.get("multiprocessing.process")
+    # A child of the fork server knows no parent yet while it imports the main module.
+    return process is not None and bool(process.parent_process() or hasattr(process.current_process(), "_inheriting"))
 
 
 def _rank_in_process_group() -> str | None:

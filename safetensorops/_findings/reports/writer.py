@@ -33,7 +33,7 @@ class Writer:
         self.folder = folder
         self._process = os.urandom(6).hex()  # host names and process ids repeat, in containers above all
         self._parent = os.getppid()
-        self._first_rank = identity.rank()
+        self._rank = self._first_rank = identity.rank()
         self._file: OwnFile | None = None
         self._complete_at: int | None = None  # the offset of the start record's `complete`
         self._counts: dict[Key, tuple[int, int]] = {}  # each with its offset in the file
@@ -46,12 +46,17 @@ class Writer:
     def open(self) -> None:
         self._attempt(lambda _: None)
 
+    def make_folder(self) -> None:
+        """The crash handler can create a file, but no more."""
+        with tolerating(OSError):
+            os.makedirs(self.folder, exist_ok=True)
+
     def add(self, finding: Finding) -> None:
         self._attempt(partial(self._count, finding))
 
     def end(self, ending: Ending) -> None:
         """A worker that has had nothing to say leaves no file, unless it has become a rank."""
-        if not self._has_ended and (self._file is not None or self._has_own_rank()):
+        if not self._has_ended and (self._file is not None or self.has_own_rank()):
             self._has_ended = True
             stack = [frame._asdict() for frame in ending.stack]
             fields = {"timestamp": time.time(), "status": ending.status, "exception": ending.exception, "stack": stack}
@@ -66,9 +71,20 @@ class Writer:
         failure, self._failure = self._failure, None
         return failure
 
-    def origin(self) -> dict[str, Any]:
-        """The fields of every record that are fixed for the life of the process."""
-        return {"host": platform.node(), "pid": os.getpid(), "process": self._process}
+    def rank(self) -> identity.Rank:
+        """One that a process group has given is kept when the group is destroyed."""
+        now = identity.rank()
+        if now.number not in (None, self._rank.number) and (self._rank.number is None or not now.is_of_scheduler):
+            self._rank = now
+        return self._rank
+
+    def has_own_rank(self) -> bool:
+        """Whether it has been given another than it inherited."""
+        return self.rank() != self._first_rank
+
+    def fixed_fields(self) -> dict[str, Any]:
+        """Those that are the same in every record of this process."""
+        return {"version": VERSION, "host": platform.node(), "pid": os.getpid(), "process": self._process}
 
     def _attempt(self, write: Callable[[OwnFile], object]) -> None:
         if self._has_failed:
@@ -119,17 +135,14 @@ class Writer:
                 os.mknod(self.path, 0o666)
             os.rename(self.path, self.path.removesuffix(SUFFIX) + INCOMPLETE_SUFFIX)
 
-    def _has_own_rank(self) -> bool:
-        return identity.rank() not in (self._first_rank, identity.Rank())
-
     def _standing(self) -> dict[str, Any]:
-        is_worker = identity.is_worker() and not self._has_own_rank()
-        return {"ppid": self._parent, "rank_source": identity.rank().source, "worker": is_worker}
+        is_worker = identity.is_worker() and not self.has_own_rank()
+        return {"ppid": self._parent, "rank_source": self.rank().source, "worker": is_worker}
 
     def _record(self, kind: str, **fields: Any) -> bytes:
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        opening = {"version": VERSION, "kind": kind, "time": now, "rank": identity.rank().number}
-        return json.dumps({**opening, **self.origin(), **fields}).encode("ascii")
+        opening = {"version": VERSION, "kind": kind, "time": now, "rank": self.rank().number}
+        return json.dumps({**opening, **self.fixed_fields(), **fields}).encode("ascii")
 
 
 def _append_with_slot(file: OwnFile, record: bytes, name: str, value: int) -> int:

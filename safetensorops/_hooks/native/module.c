@@ -2,6 +2,7 @@
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
 #include "audit.h"
+#include "crash.h"
 #include "layout.h"
 #include "notes.h"
 #include "site.h"
@@ -31,6 +32,11 @@ static PyMethodDef functions[] = {
      "For a copy with a contiguous host end: (whether that is the destination, a code for the other end's device, "
      "the host storage's address and size, the tensor's offset and length in bytes). None for any other copy."},
     {"listen", audit_listen, METH_O, "Make exactly this tuple of listeners hear audit events."},
+    {"record_crashes_to", crash_record_to, METH_VARARGS,
+     "record_crashes_to(path, JSON of the fixed fields, rank or -1). Without arguments, record none."},
+    {"stay_first_handler", crash_stay_first, METH_O,
+     "Call this, and then put our handler of fatal signals in front of any that it has installed."},
+    {"name_dtypes", crash_name_dtypes, METH_O, "Give crash records a dict of the dtypes' names, by their numbers."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,0 +1,57 @@
+/* A native library with a function for each way to crash. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+int *volatile nowhere = (int *)24;
+volatile int zero, length = 4096;
+
+void write_nowhere(void) { *nowhere = 1; }
+void copy_to_nowhere(void) { memcpy(nowhere, (const void *)&zero, length), zero++; }
+void raise_arithmetic(void) { raise(SIGFPE), zero++; }
+void raise_illegal(void) { raise(SIGILL), zero++; }
+void give_up(void) { abort(); }
+int overflow_stack(void) { volatile char room[512] = {1}; return (length ? overflow_stack() : 0) + room[zero]; }
+
+/* The allocator notices, and aborts with its lock held. */
+void smash_heap(void)
+{
+    char *volatile first = malloc(5000), *volatile second = malloc(5000);
+    memset(first - 16, 0x41, 16 + length);
+    free(first);
+    free(second);
+}
+
+void scribble_and_crash(void *object, size_t count)
+{
+    memset(object, 0x41, count);
+    write_nowhere();
+}
+
+static pthread_barrier_t barrier;
+
+static void *crash_with_the_others(void *unused)
+{
+    pthread_barrier_wait(&barrier);
+    write_nowhere();
+    return unused;
+}
+
+void crash_together(void)
+{
+    pthread_t thread;
+    pthread_barrier_init(&barrier, NULL, 8);
+    for (int i = 0; i < 8; i++) {
+        pthread_create(&thread, NULL, crash_with_the_others, NULL);
+    }
+    pthread_join(thread, NULL);
+}
+
+static void exit_with_address(int number, siginfo_t *info, void *context) { _exit((int)(size_t)info->si_addr); }
+
+void install_own_handler(void)
+{
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = exit_with_address, .sa_flags = SA_SIGINFO}, NULL);
+}
