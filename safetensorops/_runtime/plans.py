@@ -144,8 +144,10 @@ class Plan:
                 for target in guard.targets
                 if isinstance(target, Operator) and target.name == operator
             )
-            if is_checked and str(schema) not in self._has_kernels and (kernel := _kernel(operator, schema.overload)):
-                self._has_kernels.add(str(schema))
+            if not is_checked or str(schema) in self._has_kernels:
+                continue
+            self._has_kernels.add(str(schema))  # first: making the kernel looks the operator up, which leads back here
+            if kernel := _kernel(operator, schema.overload):
                 self._add(kernel.route)
                 self._kernels.append(kernel)
                 if self is _active:
