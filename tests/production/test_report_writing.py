@@ -14,6 +14,7 @@ import torch
 import safetensorops
 from safetensorops._findings.reports import current
 from safetensorops._findings.reports.reader import Report
+from safetensorops._hooks import crashes
 from tests.isolation import isolated
 from tests.production.programs import VERSION_1, in_fork, records
 
@@ -200,4 +201,6 @@ def crash(folder):
 def test_finding_is_on_disk_before_the_call_crashes(tmp_path):
     assert isolated(partial(crash, tmp_path), {"policy": "log"}).outcome == "crash"
     rolled_back = ["failed-resize"] if torch.__version__ < "2.1" else []  # there the call raises
-    assert [record.get("rule") for record in records(tmp_path)] == [None, "shared-growth", *rolled_back]
+    death = [] if crashes.why_unavailable() else ["crash"]
+    written = [record.get("rule", record["kind"]) for record in records(tmp_path)]
+    assert written == ["start", "shared-growth", *rolled_back, *death]
