@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetensorops._checking import causes
 from safetensorops._checking.backward import refuse_backward
 from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.parameters import Parameters
@@ -31,8 +32,9 @@ CPP_CALLERS = Rule(
     unsupported=dispatcher.without_kernels,
 )
 
-_told_while_tracing: dict[str, bool] = {}
-"""Per rule, whether the graph that it objected to has yet to make its first run."""
+_told_while_tracing: set[tuple[str, object]] = set()
+"""Rules and compilations. Each stage of the compiler traces a call anew."""
+_told_before_first_run: set[str] = set()
 
 
 def trigger_of(guard: Guard) -> Trigger:
@@ -96,8 +98,9 @@ def _act(rule: Rule, reporter: Rule, remedy: str, call: Call, answer: Any) -> An
         return Followup(*call.replacing(**fault.arguments))
     if fault.in_backward:
         return Followup(after=lambda result: refuse_backward(rule, tensors_in([result])[0], fault.message))
-    if _told_while_tracing.get(rule.name) and places.is_in_graph():
-        _told_while_tracing[rule.name] = False
+    if rule.name in _told_before_first_run and not rule.refuses() and places.is_in_graph():
+        _told_before_first_run.discard(rule.name)
+        rule.count_as_told(is_repair=False)
     else:
         reporter.report(fault.message, remedy=fault.remedy or remedy, error=fault.error)
     return ASK_AGAIN
@@ -110,7 +113,7 @@ def _apply_to_example(rule: Rule, guard: Guard, extras: list[Call], arguments: d
         answer = guard.check(*extras, **{name: tracing.as_in_the_example(value) for name, value in arguments.items()})
     if answer is None or answer is ASK_AGAIN or not isinstance(fault := _as_fault(answer), Fault) or fault.in_backward:
         return
-    # Each stage of the compiler traces the call anew.
-    if rule.refuses() or not _told_while_tracing.get(rule.name):
-        rule.report(fault.message, remedy=fault.remedy or guard.remedy, error=fault.error)
-        _told_while_tracing[rule.name] = True
+    if (key := (rule.name, tracing.compilation() or causes.here())) not in _told_while_tracing or rule.refuses():
+        rule.report(fault.message, cause=tracing.traced_line(), remedy=fault.remedy or guard.remedy, error=fault.error)
+        _told_while_tracing.add(key)
+        _told_before_first_run.add(rule.name)

@@ -204,8 +204,7 @@ class Rule:
         error: type[UnsafeOperationError] | None,
         repaired: bool = False,
     ) -> None:
-        told, kind = _told.get(), (self.name, repaired)
-        if kind in told:
+        if (self.name, repaired) in _told.get():
             return
         operation = _hooks.operation_checked() or "torch"
         reporting.report(
@@ -218,8 +217,12 @@ class Rule:
             afterwards=afterwards,
             repaired=repaired,
         )
-        if _hooks.at_end(partial(_told.set, told)):
-            _told.set(told | {kind})
+        self.count_as_told(is_repair=repaired)
+
+    def count_as_told(self, *, is_repair: bool) -> None:
+        """Make no further finding of this kind until the present call has ended."""
+        if _hooks.at_end(partial(_told.set, told := _told.get())):
+            _told.set(told | {(self.name, is_repair)})
 
     def is_on(self) -> bool:
         return context.policy_of(self.name) != "off"

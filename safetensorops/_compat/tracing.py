@@ -12,6 +12,8 @@ from safetensorops._compat.switches import unobserved
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _context = private.optional("torch._guards.TracingContext.try_get", lambda: None)
+_compile_context = private.optional("torch._guards.CompileContext.try_get", lambda: None)
+_traced_stack = private.optional("torch._guards.TracingContext.extract_stack", list)
 _is_compiling = private.optional("torch.compiler.is_compiling", lambda: False)
 _is_fake = private.needed("torch._subclasses.fake_tensor.is_fake")
 
@@ -32,6 +34,18 @@ class _StandIn(Tensor):
 
 def is_graph_traced() -> bool:
     return _context() is not None or bool(_is_compiling())
+
+
+def compilation() -> object:
+    """What tells one run of dynamo from another; None outside it."""
+    context = _compile_context()
+    return context and (id(context.compile_id), context.compile_id)
+
+
+def traced_line() -> str | None:
+    """The line of the program that dynamo is tracing, as "file:line". No frame on the stack is running it."""
+    stack = _traced_stack()
+    return f"{stack[-1].filename}:{stack[-1].lineno}" if stack else None
 
 
 def as_in_the_example(value: Any) -> Any:

@@ -69,3 +69,10 @@ def modules_change_dtype_and_tie_weights():
 @lookalike("sparse-shrink")
 def only_empty_rows_are_dropped():
     holds(torch.eye(4, 2).to_sparse_csr().resize_(2, 2).to_dense(), torch.eye(2))
+
+
+@lookalike("sparse-shrink")
+def compressed_matrix_whose_spare_entries_go_with_their_rows():
+    dense = torch.arange(1.0, 13.0).view(4, 3)
+    holds(dense.to_sparse_csr().resize_(2, 3).to_dense(), dense[:2])
+    assert torch.eye(3).to_sparse_csr().resize_(0, 3).values().numel() == 0

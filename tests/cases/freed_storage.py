@@ -202,3 +202,20 @@ def trimmed_to_what_is_used():
     t.untyped_storage().resize_(12)
     holds(head + 1, [1, 2, 3])
     torch.save(head, io.BytesIO())
+
+
+class Pruned(torch.nn.Module):
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "scratch"}
+
+
+class Summary(dict):
+    def __reduce__(self):
+        return dict, ({"keys": list(self)},)
+
+
+@lookalike("freed-storage")
+def freed_member_that_pickling_leaves_out():
+    module = Pruned()
+    module.scratch = freed(100)
+    torch.save({"model": torch.nn.Sequential(module), "cache": Summary(scratch=module.scratch)}, io.BytesIO())

@@ -112,3 +112,16 @@ def shared_and_exported_memory_of_the_right_size():
     assert view.sum() == shared.sum() == 6
     del view
     torch.ones(SOME, out=exported.resize_(0))
+
+
+@lookalike("out-spill", "out-spill-early")
+def factories_fill_a_block_of_as_many_elements():
+    for fill in (
+        lambda out: torch.linspace(1, 6, 6, out=out),
+        lambda out: torch.logspace(0, 5, 6, out=out),
+        lambda out: torch.arange(6, out=out),
+        lambda out: torch.range(1, 6, out=out),
+        lambda out: torch.ops.aten.arange.start_out(0, 6, out=out),
+    ):
+        grid = torch.zeros(3, 4)
+        assert fill(grid[:, :2]).shape == (3, 2) and not grid[:, 2:].any()

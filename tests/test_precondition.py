@@ -1,0 +1,352 @@
+"""`safetensorops.precondition`, as a team would use it on an operator of its own."""
+
+import itertools
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import safetensorops
+from safetensorops import UnsafeOperationError, guard, install, precondition
+from safetensorops._checking import containment
+from safetensorops._runtime import activation, engine
+from tests.core.support import needs_native
+from tests.isolation import ROOT, python
+
+pytestmark = needs_native
+
+RULE = "shop/pair-sizes"
+_names = (f"pair{number}" for number in itertools.count())
+_library = torch.library.Library("shop", "FRAGMENT")
+
+
+@pytest.fixture(autouse=True)
+def without_the_tests_rules():
+    with mock.patch.dict(engine.RULES), mock.patch.dict(engine.TIERS):
+        yield
+    activation.rules_changed()
+
+
+def define(name=None, parameters="Tensor left, Tensor right, int shift=0, float scale=1.0"):
+    """An operator that accepts anything, and so shows whether a call went ahead."""
+    name = name or next(_names)
+    _library.define(f"{name}({parameters}) -> Tensor")
+    _library.impl(name, lambda left, *_, **__: left.clone(), "CompositeExplicitAutograd")
+    return getattr(torch.ops.shop, name)
+
+
+def same_sizes(left, right):
+    """The operands of pair differ in size."""
+    return None if left.shape == right.shape else f"{tuple(left.shape)} against {tuple(right.shape)}"
+
+
+def guarded(check=same_sizes, **options):
+    pair = define()
+    precondition(pair, rule=RULE, remedy="pad the shorter one", **options)(check)
+    return pair
+
+
+def unequal():
+    return torch.ones(3), torch.ones(4)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, pair):
+        super().__init__()
+        self.pair = pair
+
+    def forward(self, left, right):
+        return self.pair(left * 2, right) + 1
+
+
+class PassingFunctionsOn(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+class PassingOperatorsOn(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+def under(context):
+    def call(pair, *operands):
+        with context():
+            return pair(*operands)
+
+    return call
+
+
+def compiled(**options):
+    def call(pair, *operands):
+        torch.compiler.reset()
+        return torch.compile(Calling(pair), **options)(*operands)
+
+    return call
+
+
+ROUTES = {
+    "packet": lambda pair, left, right: pair(left, right),
+    "overload": lambda pair, left, right: pair.default(left, right),
+    "keywords": lambda pair, left, right: pair(right=right, left=left, shift=np.int64(1)),
+    "function mode": under(PassingFunctionsOn),
+    "dispatch mode": under(PassingOperatorsOn),
+    "inference": under(torch.inference_mode),
+}
+if torch.__version__ >= "2.6":
+    ROUTES |= {
+        "dynamo": compiled(backend="eager"),
+        "aot_eager": compiled(backend="aot_eager", fullgraph=True),
+        "dynamic": compiled(backend="aot_eager", dynamic=True),
+        "export": lambda pair, *operands: torch.export.export(Calling(pair), operands).module()(*operands),
+    }
+by_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+
+
+@by_route
+def test_unsound_call_is_refused_by_every_route(route):
+    pair = guarded()
+    with guard(), pytest.raises(RuntimeError, match=r"\[shop/pair-sizes\] .*\(3,\) against \(4,\)"):  # dynamo wraps it
+        route(pair, *unequal())
+    assert [(finding.file, finding.remedy) for finding in safetensorops.findings()] == [
+        (__file__, "pad the shorter one")
+    ]
+
+
+@by_route
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_call_makes_one_finding_and_a_sound_one_none(route, strict):
+    pair = guarded()
+    with guard("log", strict=strict) as found:
+        route(pair, torch.ones(3), torch.ones(3))
+        assert not found
+        route(pair, *unequal())
+    assert [(finding.rule, finding.count) for finding in found] == [(RULE, 1)]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="the compiler is too old")
+def test_tracing_specialises_no_size():
+    pair, graphs = guarded(), []
+    torch.compiler.reset()
+    step = torch.compile(
+        Calling(pair), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    with guard():
+        for left, right in (5, 5), (6, 6), (9, 9):
+            step(torch.ones(left), torch.ones(right))
+    assert len(graphs) == 1
+
+
+def test_tensors_that_no_kernel_will_see_pass():
+    pair = guarded()
+    with guard() as found:
+        with torch.device("meta"):
+            pair(*unequal())
+        with torch._subclasses.FakeTensorMode():
+            pair(*unequal())
+    assert not found
+
+
+@pytest.mark.skipif(engine.why_inactive("cpp-callers") is not None, reason="this torch cannot redispatch")
+class TestCallersInCpp:
+    def test_torchscript_is_seen_in_the_strict_tier_alone(self):
+        traced = torch.jit.trace(Calling(guarded()), (torch.ones(3), torch.ones(3)))
+        with guard():
+            traced(*unequal())
+        with guard(strict=True), pytest.raises(RuntimeError, match=RULE):
+            traced(*unequal())
+        traced(*unequal())
+
+    def test_backward_is_seen(self):
+        precondition("aten::tanh_backward", rule=RULE, remedy="none")(lambda output: f"{len(output)} values")
+        with guard(strict=True), pytest.raises(UnsafeOperationError, match="3 values"):
+            torch.ones(3, requires_grad=True).tanh().sum().backward()
+
+    def test_kernels_change_no_result_and_go_with_the_guards(self):
+        def work():
+            counts = torch.arange(4, dtype=torch.int32)
+            return [counts.div(2, rounding_mode="floor"), counts / 2, torch.tensor(3) / 2, counts.half() / 1e5]
+
+        precondition("aten::div", rule=RULE, remedy="none")(lambda input: None)
+        before, table = work(), torch._C._dispatch_dump_table("aten::div.Tensor")
+        with guard(strict=True):
+            assert torch._C._dispatch_dump_table("aten::div.Tensor") != table
+            assert repr(work()) == repr(before)
+        assert torch._C._dispatch_dump_table("aten::div.Tensor") == table
+
+
+@pytest.mark.parametrize("order", itertools.permutations(["install", "define", "register"]), ids="-".join)
+def test_any_order_of_definition_will_do(order):
+    name = next(_names)
+    steps = {
+        "install": install,
+        "define": lambda: define(name).default,
+        "register": lambda: precondition(f"shop::{name}", rule=RULE, remedy="pad")(same_sizes),
+    }
+    for step in order:
+        steps[step]()
+    for call in getattr(torch.ops.shop, name), getattr(torch.ops.shop, name).default:
+        with pytest.raises(UnsafeOperationError):
+            call(*unequal())
+
+
+def test_operator_that_appears_while_the_guards_are_off_is_found():
+    name = next(_names)
+    precondition(f"shop::{name}", rule=RULE, remedy="pad")(same_sizes)
+    guard(lambda: None)()
+    overload = define(name).default
+    with guard(), pytest.raises(UnsafeOperationError):
+        overload(*unequal())
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="this torch lacks custom_op")
+def test_custom_op_object_names_its_operator():
+    @torch.library.custom_op("shop::triton_pair", mutates_args=())
+    def pair(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left.clone()
+
+    precondition(pair, rule=RULE, remedy="pad")(same_sizes)
+    with guard(), pytest.raises(UnsafeOperationError):
+        pair(*unequal())
+
+
+def test_torchs_own_operator_is_guarded_in_every_spelling():
+    seen = []
+    precondition("aten::sum.dim_IntList", rule=RULE, remedy="none")(
+        lambda input, dim, keepdim: seen.append((dim, keepdim))
+    )
+    t = torch.ones(2, 3)
+    with guard():
+        (
+            t.sum(1),
+            torch.sum(t, axis=np.int64(1), keepdims=False),
+            torch.sum(input=t, dim=[1]),
+            torch.ops.aten.sum(t, [1]),
+        )
+        t.sum()
+    assert seen == [((1,), False)] * 4
+
+
+def test_a_pass_is_remembered_and_an_objection_is_not():
+    calls = []
+    pair = guarded(lambda left, right: calls.append(1) or same_sizes(left, right))
+    with guard("log") as found:
+        for _ in range(5):
+            pair(torch.rand(3), torch.rand(3), scale=float(torch.rand(())))
+        assert len(calls) == 1
+        for _ in range(5):
+            pair(*unequal())
+    assert (len(calls), found[0].count) == (6, 5)
+
+
+BASE = torch.ones(8, 8)
+DIFFERENCES = {
+    "size": {"right": torch.ones(4, 5)},
+    "stride": {"right": torch.ones(4, 4).t()},
+    "dtype": {"right": torch.ones(4, 4, dtype=torch.int32)},
+    "layout": {"right": torch.ones(4, 4).to_sparse()},
+    "requires_grad": {"right": torch.ones(4, 4, requires_grad=True)},
+    "grad_fn": {"right": torch.ones(4, 4, requires_grad=True) * 2},
+    "negation": {"right": torch._neg_view(torch.ones(4, 4))},
+    "alignment": {"right": torch.ones(17)[1:].view(4, 4)},
+    "overlap": {"right": BASE.view(-1)[4:20].view(4, 4)},
+    "integer": {"shift": -2},
+    "numpy integer": {"shift": np.int64(-2)},
+    "integer in a tensor": {"shift": torch.tensor(-2)},
+    "float": {"scale": -0.0},
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_a_pass_hides_no_call_that_differs(difference):
+    calls = []
+    pair = guarded(lambda left, right, shift, scale: calls.append(1))
+    usual = {"left": BASE.view(-1)[:16].view(4, 4), "right": torch.ones(4, 4), "shift": -1, "scale": 0.0}
+    if "shift" in DIFFERENCES[difference]:
+        usual["shift"] = DIFFERENCES[difference]["shift"] + 1
+    with guard():
+        pair(**usual), pair(**usual | DIFFERENCES[difference])
+    assert len(calls) == 2
+
+
+def test_a_call_with_the_rule_off_is_no_pass():
+    pair = guarded()
+    install()
+    with guard(rules={RULE: "off"}):
+        pair(*unequal())
+    with pytest.raises(UnsafeOperationError):
+        pair(*unequal())
+
+
+def test_values_are_read_on_every_call_unless_they_are_gone():
+    pair = guarded(lambda right: "negative" if right.min() < 0 else None, reads_values=True)
+    right = torch.ones(2000)
+    with guard(rules={"freed-storage": "off"}):
+        pair(torch.ones(1), right)
+        with pytest.raises(UnsafeOperationError, match="negative"):
+            pair(torch.ones(1), right.neg_())
+        right.untyped_storage().resize_(0)
+        pair(torch.ones(1), right)
+
+
+@pytest.mark.parametrize("check", [lambda left: 1 / 0, lambda left: True, lambda left: left.no_such_thing])
+def test_a_bug_is_logged_once_and_the_call_goes_ahead(check, caplog):
+    pair = guarded(check)
+    with guard():
+        assert [len(pair(*unequal())) for _ in range(2)] == [3, 3]
+    assert len(caplog.records) == 1 and RULE in caplog.text and containment.bugs.pop(RULE)
+
+
+def test_unknown_argument_names_the_real_ones():
+    with pytest.raises(TypeError, match=r"no argument 'rihgt'; choose from .*\(left, right, shift, scale\)"):
+        guarded(lambda left, rihgt: None)
+    assert RULE not in engine.RULES
+
+
+def test_unknown_argument_of_a_later_operator_is_logged(caplog):
+    name = next(_names)
+    precondition(f"shop::{name}", rule=RULE, remedy="pad")(lambda rihgt: "never")
+    with guard():
+        define(name)(*unequal())
+    assert "no argument 'rihgt'" in caplog.text and containment.bugs.pop(RULE)
+
+
+@pytest.mark.parametrize(
+    ("operator", "options", "complaint"),
+    [
+        ("shop.pair", {}, "is no operator"),
+        (torch.add, {}, "is no operator"),
+        ("aten::add.Tensr", {}, "has no overload 'Tensr'; it has Tensor"),
+        ("aten::add", {"rule": "pair-sizes"}, "after its vendor"),
+        ("aten::add", {"rule": "Shop/Pair"}, "lower case"),
+        ("aten::add", {"remedy": None}, "remedy is a string"),
+    ],
+)
+def test_bad_declarations_say_what_is_wrong(operator, options, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        precondition(operator, **{"rule": RULE, "remedy": "pad", **options})(lambda input: None)
+
+
+def test_running_a_definition_again_replaces_it():
+    pair = define()
+    for answer in ("'old'", "None"):
+        exec(
+            f"@precondition(pair, rule=RULE, remedy='')\ndef check(left): return {answer}", {**globals(), "pair": pair}
+        )
+    with guard() as found:
+        pair(*unequal())
+    assert not found
+
+
+def test_the_example_of_the_manual_runs_from_the_command_line(tmp_path):
+    page = (ROOT / "docs" / "preconditions.md").read_text(encoding="utf-8")
+    for name, source in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", page, re.M | re.S):
+        (tmp_path / name).write_text(source)
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path)}}
+    ran = python("-m", "safetensorops", "run", "--settings", f"{RULE}=log", "train.py", **options)
+    assert ran.returncode == 0 and f"[{RULE}] torch.ops.shop.pair.default: (3,) against (4,)" in ran.stderr, ran.stderr
+    assert "differ in shape" in python("-m", "safetensorops", "rules", RULE, **options).stdout
