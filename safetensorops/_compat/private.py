@@ -46,3 +46,12 @@ def lacking(*paths: str) -> str | None:
     """For a rule's `unsupported`."""
     USED.update(paths)
     return next((f"this torch has no {path}" for path in paths if find(path) is None), None)
+
+
+def is_native_class(kind: type) -> bool:
+    return kind.__module__ == "torch._C"
+
+
+def native_function(name: str) -> Any:
+    """What `torch.<name>` was when torch was imported, if that is written in C++."""
+    return find(f"torch._C._VariableFunctions.{name}")

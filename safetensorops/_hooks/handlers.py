@@ -111,10 +111,10 @@ def _native_object(owner: Any, attribute: str) -> Any:
     found = raw_attribute(owner, attribute)
     if isinstance(owner, type) and owner.__module__ == "torch":
         # Another library may have overridden a method of Tensor in Python: it still ends in the C one.
-        inherited = (vars(base).get(attribute) for base in owner.__mro__ if base.__module__ == "torch._C")
+        inherited = (vars(base).get(attribute) for base in owner.__mro__ if private.is_native_class(base))
         found = next(filter(None, inherited), found)
     elif getattr(owner, "__name__", None) == "torch" and _is_another_librarys(found):
-        found = getattr(private.find("torch._C._VariableFunctions"), attribute, found)  # likewise for a function
+        found = private.native_function(attribute) or found  # likewise for a function
     if type(found) is staticmethod or type(found).__name__ == "instancemethod":  # the latter is pybind11's
         found = found.__func__
     return found if issubclass(type(found), _NATIVE_KINDS) else None

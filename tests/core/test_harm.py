@@ -1,6 +1,7 @@
 """The guards cost a correct program no signal, no state of torch's, no memory and no pickle."""
 
 import gc
+import inspect
 import io
 import logging
 import mmap
@@ -97,7 +98,7 @@ ERRORS = (TimeoutError, RuntimeError, TypeError, ValueError, OSError, KeyboardIn
 
 
 def interrupt(name, strict):
-    """A timer cannot be aimed, so a tracer counts our lines and then has a real handler raise from the frame."""
+    """A timer cannot be aimed, so a tracer counts our calls and then sends a real signal."""
     install("log", strict=strict)
     logging.disable()
     work, choices, unraisable = GUARDED_CALLS[name], random.Random(name), []
@@ -108,12 +109,12 @@ def interrupt(name, strict):
     def handler(number, frame):
         raise raised
 
-    def trace(frame, event, _):
+    def trace(frame, *_):
         nonlocal left
         if not frame.f_globals.get("__name__", "").startswith("safetensorops"):
             return
-        # Python runs handlers as a function starts, and after calls; never between `with` and its `__exit__`.
-        if event == "call" and frame.f_code.co_name != "__exit__" and (left := left - 1) == 0:
+        # Python runs handlers as a function starts, but not as a generator is closed, which looks the same here.
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR and (left := left - 1) == 0:
             sys.settrace(None)
             signal.raise_signal(signal.SIGUSR1)
         return

@@ -113,10 +113,8 @@ def _tensors_sure_to_be_pickled(root: Any) -> Iterable[Tensor]:
         if id(value) in seen or not isinstance(value, _PLAINLY_PICKLED):
             continue
         seen.add(id(value))
-        own_classes = (kind for kind in type(value).__mro__ if kind.__module__ != "torch._C" and kind is not object)
-        if any(
-            name in vars(kind) for kind in own_classes if kind not in _PLAINLY_PICKLED for name in _PICKLING_METHODS
-        ):
+        own_classes = [kind for kind in type(value).__mro__ if kind not in _PLAINLY_PICKLED]
+        if any(name in vars(kind) for kind in own_classes[:-1] for name in _PICKLING_METHODS):
             continue
         if isinstance(value, Tensor):
             yield value
