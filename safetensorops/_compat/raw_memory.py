@@ -113,3 +113,7 @@ def capsule_pointer(capsule: object, name: bytes) -> int | None:
     return int(
         ctypes.PYFUNCTYPE(ctypes.c_void_p, *signature)(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
     )
+
+
+def write(address: int, data: bytes) -> None:
+    ctypes.memmove(address, data, len(data))

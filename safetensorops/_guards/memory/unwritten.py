@@ -1,0 +1,235 @@
+"""Memory is used that nobody has written.
+
+Fresh storages are watched until they are first written or used. Hooks miss some writes, so on the host a stamp has the
+last word. A device would have to be waited for, so there whatever could lead to an unseen write ends the watch.
+"""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage, nn
+
+from safetensorops._checking import causes
+from safetensorops._checking.call import Call, tensors_in
+from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule, aten
+from safetensorops._checking.watchlist import Watchlist
+from safetensorops._compat import callables, fresh_memory
+from safetensorops._compat.tensors import storage_of
+from safetensorops._findings import places
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._guards.memory.stamps import Stamp, stamp_for
+from safetensorops._hooks import AddressSet
+from safetensorops._hooks.triggers import nonempty, on_device, watched
+
+
+@dataclass
+class _Origin:
+    """Shared by a storage and its copies."""
+
+    moment: causes.Moment
+    name: str | None = None
+    """Of the parameter or buffer, if to_empty() has made it."""
+    is_told: bool = False
+
+
+class _Note(NamedTuple):
+    origin: _Origin
+    stamp: Stamp | None
+    """None on a device."""
+
+
+_fresh: Watchlist[_Note] = Watchlist()
+_emptying = AddressSet()
+"""For each thread that is inside to_empty(), the storages that it has made."""
+
+
+def _forget_devices(_: bool) -> None:
+    """Writes go unseen while the guards are off."""
+    for address, note in _fresh.items():
+        if note.stamp is None:
+            _fresh.addresses.discard(address)
+
+
+UNWRITTEN_PARAMETER = Rule(
+    "unwritten-parameter",
+    summary="A parameter or buffer is used that nothing has written since to_empty() or skip_init.",
+    explanation="to_empty() gives a module memory without values. A layer that the checkpoint lacks, a buffer that is "
+    "not persistent, or a weight whose tie it has broken, then computes with whatever lay there. People do time "
+    "models with such weights, so this makes a finding and never raises.",
+    remedy="load or initialise it first; load_state_dict() skips buffers that are not persistent",
+    on_switch=_forget_devices,
+)
+
+UNWRITTEN_MEMORY = Rule(
+    "unwritten-memory",
+    summary="The result of torch.empty, of one of its relatives or of to_empty() is used before it is written.",
+    explanation="Such memory holds whatever lay there, often zeros in a short test and NaN in a long job. Programs "
+    "that only want a shape or a timing get away with it, so this is a strict rule.",
+    remedy="write it first, or start from torch.zeros",
+    strict=True,
+    on_switch=_forget_devices,
+)
+
+
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), by_release=True)
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.FACTORIES))
+def watch_result(call: Call, result: Any, /) -> None:
+    # On a device, kernels from extensions fill such tensors all the time, and nothing could confirm that they had not.
+    if (tensor := _made_by(call, result)) is not None and tensor.is_cpu:
+        _watch(tensor)
+
+
+# Memory is stamped where it is made, not when to_empty() ends: by then a module's own _apply may have filled it.
+@UNWRITTEN_PARAMETER.after(*aten("empty_like"), when=nonempty(_emptying))
+@UNWRITTEN_MEMORY.after(*aten("empty_like"), when=nonempty(_emptying))
+def watch_emptied(call: Call, result: Any, /) -> None:
+    made = _emptying.get(threading.get_ident())
+    if made is not None and (tensor := _made_by(call, result)) is not None:
+        _watch(tensor)
+        made.append(tensor.untyped_storage())
+
+
+@UNWRITTEN_PARAMETER.before("torch.nn.Module.to_empty")
+@UNWRITTEN_MEMORY.before("torch.nn.Module.to_empty")
+def name_emptied(module: nn.Module, /, *_: Any, **__: Any) -> Followup | None:
+    thread = threading.get_ident()
+    if _emptying.get(thread) is not None:
+        return None
+    made: list[UntypedStorage] = []
+
+    def finish(_: object) -> None:
+        _emptying.discard(thread)
+        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+            found = _find(fresh_memory.local_part(tensor))
+            if found is not None and (origin := found[1].origin).name is None:
+                origin.name = f"{type(module).__name__}.{name}"
+        for storage in made:
+            if (note := _fresh.get(storage)) is not None and note.origin.name is None:
+                _fresh.discard(storage)
+
+    _emptying[thread] = made
+    return Followup(after=finish, failed=finish)
+
+
+def _made_by(call: Call, result: Any) -> Tensor | None:
+    if not isinstance(result, Tensor) or "out" in call.kwargs or not fresh_memory.is_left_undefined():
+        return None
+    if any(fresh_memory.local_part(model) is None for model in call.tensors()):
+        return None
+    tensor = fresh_memory.local_part(result)
+    storage = storage_of(tensor)
+    return tensor if storage is not None and storage.nbytes() > 0 else None
+
+
+def _watch(tensor: Tensor) -> None:
+    storage, stamp = tensor.untyped_storage(), None
+    if _fresh.get(storage) is not None:
+        return
+    if tensor.is_cpu:
+        if (stamp := stamp_for(tensor, storage)) is None:
+            return
+        stamp.put_on(storage)
+    _fresh.put(storage, _Note(_Origin(causes.now()), stamp))
+
+
+@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses))
+def check_parameters(call: Call, /) -> Followup | None:
+    return None if UNWRITTEN_MEMORY.is_on() else check_use(call)
+
+
+@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses))
+def check_use(call: Call, /) -> Followup | None:
+    followup = None
+    if fresh_memory.only_carries(call.operator, call.arguments):
+        followup = _follow_copy(call)
+    else:
+        _object_to(call)
+    for tensor in call.writes:
+        _release(tensor)
+    return followup
+
+
+_POINTER_LEAVES = (*callables.POINTER_USERS, *callables.DLPACK_EXPORTS)
+_IS_UNSTAMPED = watched(_fresh.addresses, "owner") & on_device("owner")
+
+
+@UNWRITTEN_PARAMETER.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED, by_release=True)
+@UNWRITTEN_MEMORY.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED, by_release=True)
+def lose_track(owner: Any, /, *_: Any, **__: Any) -> None:
+    storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
+    if storage is not None and storage.device.type != "cpu":
+        _fresh.discard(storage)
+
+
+def _object_to(call: Call) -> None:
+    ignored = tensors_in([fresh_memory.ignored_operand(call.operator, call.arguments)])
+    used = [tensor for tensor in call.reads if _find(tensor) and not any(tensor is each for each in ignored)]
+    if not used or fresh_memory.is_being_printed():
+        return
+    notes = filter(None, map(_note_if_unwritten, used))
+    origins = [note.origin for note in notes if note.origin.name is not None or _counts_without_a_name(call, note)]
+    if origins:
+        names = dict.fromkeys(origin.name for origin in origins if origin.name is not None)
+        message = f"nothing has written {' or '.join(names) or 'an operand'} since it was made empty"
+        cause = places.spell(*origins[0].moment)
+        if UNWRITTEN_MEMORY.is_on():
+            UNWRITTEN_MEMORY.report(message, cause=cause, remedy=UNWRITTEN_PARAMETER.remedy if names else None)
+        else:
+            UNWRITTEN_PARAMETER.notice(message, cause=cause)
+    for origin in origins:
+        origin.is_told = True
+    for tensor in used:
+        _release(tensor)
+
+
+def _counts_without_a_name(call: Call, note: _Note) -> bool:
+    """Other libraries' operators take scratch memory, and an index may pick just what was written unseen."""
+    may_miss_stamp = call.is_selective and not call.writes and not (note.stamp and note.stamp.is_whole)
+    return UNWRITTEN_MEMORY.is_on() and call.operator.startswith("aten::") and not may_miss_stamp
+
+
+def _follow_copy(call: Call) -> Followup | None:
+    """A cast of an empty module is as empty as the module was."""
+    name = call.operator.removeprefix("aten::")
+    source = call["src"] if name == "copy_" else call["self"] if name in fresh_memory.CASTS.split() else None
+    if not isinstance(source, Tensor) or (note := _note_if_unwritten(source)) is None:
+        return None
+    origin = note.origin
+
+    def watch_copy(copy: Any) -> None:
+        storage = storage_of(copy)
+        if storage is None or _fresh.get(storage) is not None:
+            return
+        if not copy.is_cpu:
+            if origin.name is not None:
+                _fresh.put(storage, _Note(origin, None))
+        elif (stamp := stamp_for(copy, storage)) is not None and stamp.is_on(storage):
+            _fresh.put(storage, _Note(origin, stamp))
+
+    return Followup(after=watch_copy)
+
+
+def _note_if_unwritten(tensor: Tensor) -> _Note | None:
+    if (found := _find(tensor)) is None:
+        return None
+    storage, (origin, stamp) = found
+    with tolerating(RuntimeError):  # the storage has been marked as freed
+        is_intact = not fresh_memory.has_been_versioned(tensor) if stamp is None else stamp.is_on(storage)
+        if is_intact and not origin.is_told:
+            return found[1] if stamp is None or stamp.reaches(tensor) else None
+    _fresh.discard(storage)
+    return None
+
+
+def _find(tensor: Any) -> tuple[UntypedStorage, _Note] | None:
+    storage = storage_of(tensor)
+    return None if storage is None or (note := _fresh.get(storage)) is None else (storage, note)
+
+
+def _release(tensor: Tensor) -> None:
+    if (storage := storage_of(tensor)) is not None:
+        _fresh.discard(storage)
