@@ -128,8 +128,9 @@ def _in_storage(storage: torch.UntypedStorage) -> dict[str, int]:
 
 def _in_autograd_meta(at: int) -> dict[str, int]:
     tensor = torch.zeros(1, dtype=torch.float32, device="cpu").requires_grad_().requires_grad_(False)
+    plain = torch.zeros(1, device="cpu")  # named, so that it outlives the read
     meta = word_at(tensor._cdata + at)
-    if meta < 1 << 16 or word_at(torch.zeros(1, device="cpu")._cdata + at):
+    if meta < 1 << 16 or word_at(plain._cdata + at):
         raise UnknownLayoutError("autograd's metadata was not found")
 
     def first_change(change: Callable[[], object]) -> int:
