@@ -68,7 +68,10 @@ def _run_uncompiled(action: Callable[[], object]) -> None:
 
 def _absorb(rule: str, error: Exception) -> None:
     if is_interruption(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would keep the check's frames, and their tensors, in a cycle
     if isinstance(error, MissingApiError):
         if rule not in disabled:
             disabled[rule] = str(error)
