@@ -32,10 +32,10 @@ class Ending(NamedTuple):
     bugs: tuple = ()
 
 
-def _attempt(function, options, around, pipe):
+def _attempt(function, options, around, caps_memory, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if "asan" not in os.environ.get("LD_PRELOAD", ""):
+    if caps_memory and sys.platform == "linux" and "asan" not in os.environ.get("LD_PRELOAD", ""):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_PERTURB, 165)  # glibc scribbles over freed and fresh memory
@@ -57,10 +57,10 @@ def _attempt(function, options, around, pipe):
     pipe.send(ending._replace(findings=tuple(safetensorops.findings()), bugs=tuple(bugs.items())))
 
 
-def isolated(function, options=None, *, seconds=120, around=nullcontext):
+def isolated(function, options=None, *, seconds=120, around=nullcontext, caps_memory=True):
     """Call a module-level function in a child, after `install(**options)` unless options is None."""
     reader, writer = CONTEXT.Pipe(duplex=False)
-    child = CONTEXT.Process(target=_attempt, args=(function, options, around, writer))
+    child = CONTEXT.Process(target=_attempt, args=(function, options, around, caps_memory, writer))
     child.start()
     writer.close()
     try:

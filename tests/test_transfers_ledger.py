@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 import threading
-import types
 import weakref
 from contextlib import nullcontext, suppress
 from unittest import mock
@@ -16,8 +15,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import safetensorops
 from safetensorops import _hooks
 from safetensorops._compat import streams
+from safetensorops._compat.backends import Traits
 from safetensorops._findings import reporting
-from safetensorops._guards.devices.ledger import LEDGER, book, tracking
+from safetensorops._guards.devices import homes, stream_order, tracking
+from safetensorops._guards.devices.ledger import LEDGER, book
+from safetensorops._guards.devices.ledger.records import SIDES
 from safetensorops._runtime import engine
 from tests import simdev
 from tests.isolation import ROOT, script
@@ -227,9 +229,7 @@ def test_a_source_beyond_the_cap_is_gone_before_the_next_allocation():
 @native
 @on_simulated_device
 def test_what_a_backend_like_cuda_protects_is_not_held():
-    sim.state.stages_pageable_uploads = sim.state.blocks_pageable_downloads = True
-    streams.STAGES_PAGEABLE.add("sim")
-    streams.DELAYS_PINNED_REUSE.add("sim")
+    sim.imitate("cuda")
     safetensorops.install()
     assert sent_temporaries(3)() == 0 and sim.state.records == 0
 
@@ -240,10 +240,9 @@ def test_what_a_backend_like_cuda_protects_is_not_held():
     emptied.untyped_storage().resize_(0)
     for _ in range(20):
         host().zero_()  # one of these takes the dead storage's address
-    converted = pinned()
-    converted.to(device(), torch.float64, non_blocking=True)
-    send(converted[::2])
-    converted.zero_()
+    gathered = pinned()
+    send(gathered[::2])
+    gathered.zero_()
     assert memory() is None and sim.state.waits == 0
 
     sent.append(send(refilled))
@@ -255,9 +254,113 @@ def test_what_a_backend_like_cuda_protects_is_not_held():
 def test_release_without_the_neutral_api_uses_the_backend_module():
     torch.sim.current_stream, torch.sim.Event = torch.accelerator.current_stream, lambda: torch.Event("sim")
     safetensorops.install()
-    with mock.patch.object(streams, "_C", types.SimpleNamespace()):
+    with mock.patch.object(streams, "_accelerator", lambda: None):
         settle(send(host()))
     assert sim.state.records == 1
+
+
+@pytest.mark.core
+@on_simulated_device
+def test_copies_to_the_second_device_make_no_context_on_the_first():
+    sim.imitate("cuda")
+    safetensorops.install()
+    for _ in range(200):
+        pinned().to("sim:1", non_blocking=True)
+    assert sim.state.records and sim.state.contexts == 0b10
+    torch.accelerator.current_stream(1).record_event(torch.Event("sim:1"))
+    assert sim.state.contexts == 0b11, "torch.Event would have made one"
+
+
+@native
+@pytest.mark.parametrize("way", ["device", "event", "readback", "drain"])
+@on_simulated_device
+def test_backend_that_cannot_query_a_stream_releases_as_soon(way):
+    sim.imitate("mps")
+    safetensorops.install()
+    alive, source = sent_temporaries(20), host()
+    send(source)
+    RELEASES[way]()
+    later = sent_temporaries(10)
+    source.zero_()
+    assert (alive(), later(), sim.pending(), safetensorops.findings()) == (0, 10, 10, [])
+
+
+@native
+@on_simulated_device
+def test_backend_like_xpu_holds_the_destinations_of_pageable_downloads():
+    sim.imitate("xpu")
+    safetensorops.install()
+    assert sent_temporaries(3)() == 0 and sim.state.records == 0
+    memory = StorageWeakRef(host().copy_(on_device(), non_blocking=True).untyped_storage())
+    assert not memory.expired()
+    settle()
+
+
+@native
+@on_simulated_device
+def test_native_core_enters_a_repeated_copy_as_python_did():
+    safetensorops.install()
+    on_host, far = pinned(4, 8, 8)[1:].transpose(1, 2), torch.empty(4, 8, 8, device=device())[1:].transpose(1, 2)
+    for destination, source in (far, on_host), (on_host, far):
+        with mock.patch.object(tracking, "span_of", wraps=tracking.span_of) as in_python:
+            for _ in range(2):
+                destination.copy_(source, non_blocking=True)
+        (lane,) = LEDGER.lanes.values()
+        assert lane.entries[-1] == lane.entries[-2] and in_python.call_count == 2
+
+
+@native
+@on_simulated_device
+def test_copy_that_only_resembles_an_earlier_one_is_judged_afresh():
+    sim.imitate("xpu")
+    safetensorops.install()
+    source = pinned()
+    source.to(device(), torch.float32, True, False)
+    (lane,) = LEDGER.lanes.values()
+    source.to(device(), torch.float64, True, False)  # cast on the host
+    host().to(device(), torch.float32, True, False)  # staged
+    source.to("sim:1", torch.float32, True, False)
+    with torch.Stream(device()):
+        source.to(device(), torch.float32, True, False)
+    source.to(device(), torch.float32, False, True)  # blocking
+    assert lane.count == 1 and len(LEDGER.lanes) == 3
+
+
+# Streams
+
+
+@native
+@on_simulated_device
+def test_job_that_computes_on_a_side_stream_is_soon_left_alone_and_stays_safe():
+    safetensorops.install()
+    with (side := torch.Stream(device())):
+        result = on_device()
+        for _ in range(homes.WATCHED_CALLS):
+            result = result * 1
+        assert not homes.HOMES.watched_threads
+        result = result * 1
+    side.synchronize()
+    fetched = fetch(result)
+    del result
+    with side:
+        others = [on_device(1.0) for _ in range(4)]
+    settle(fetched)
+    settle(*others, value=1.0)
+
+
+@native
+@on_simulated_device
+def test_kernels_of_a_job_with_one_stream_are_not_followed_until_it_has_two():
+    safetensorops.install(strict=True)
+    result = on_device(0.0)
+    for _ in range(stream_order.FOLLOWED_ON_ONE_STREAM):
+        result * 1
+    records, result = sim.state.records, result + 7
+    assert sim.state.records == records
+    with (side := torch.Stream(device())):
+        fetched = fetch(result)
+    side.synchronize()
+    settle(fetched)
 
 
 @on_simulated_device
@@ -266,7 +369,7 @@ def test_backend_whose_events_fail_does_not_pile_up_memory():
         raise RuntimeError("Backend doesn't support events.")
 
     safetensorops.install()
-    with mock.patch.object(tracking, "backend_of", lambda _: streams.Backend(stream, no_event)):
+    with mock.patch.object(tracking, "backend_of", lambda _: streams.Backend(stream, stream, no_event, Traits())):
         assert sent_temporaries(500)() <= 2 * book.BATCH_COPIES
 
 
@@ -303,7 +406,7 @@ def test_threads_copy_read_and_synchronise_at_once():
     in_threads(*[lambda i=i: work(i % 2) for i in range(8)])
     settle()
     torch.accelerator.synchronize()
-    assert not (LEDGER.is_busy() or LEDGER.sources.addresses or LEDGER.destinations.addresses)
+    assert not (LEDGER.is_busy() or any(side.counts for side in SIDES))
 
 
 @pytest.mark.core
@@ -324,7 +427,8 @@ def test_no_event_call_while_another_thread_captures():
         source.zero_()
         in_threads(load)
         graph.capture_end()
-    assert (sim.state.records, sim.state.queries, sim.state.illegal_calls) == (*calls, 0)
+        assert (sim.state.records, sim.state.queries) == calls
+    assert sim.state.illegal_calls == 0
     assert [alive() for alive in counters] == [10, 300] and not safetensorops.findings()
     safetensorops.drain()
     assert [alive() for alive in counters] == [0, 0]

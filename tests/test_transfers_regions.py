@@ -1,11 +1,13 @@
 """Whether two views meet, against the bytes that they really cover."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safetensorops import _hooks
 from safetensorops._checking.regions import Region
+from safetensorops._guards.devices.ledger.index import Index
+from safetensorops._guards.devices.ledger.records import LEAVING, span_of
 
 MEMORY = torch.zeros(4096, dtype=torch.uint8)
 
@@ -29,15 +31,39 @@ def test_regions_agree_with_the_bytes(one, other):
     assert not Region.of(one).contains(Region.of(other)) or bytes_of(one) >= bytes_of(other)
 
 
-@settings(derandomize=True, database=None, deadline=None)
-@given(views())
-def test_native_description_agrees_with_torch(view):
-    meta, storage = torch.empty(1, device="meta"), view.untyped_storage()
-    is_described = _hooks.backend().reads_layout and view.is_contiguous()
-    for arrives, ends in enumerate([(view, meta), (meta, view)]):
-        description = _hooks.describe_copy(*ends)
-        expected = (arrives, storage._cdata, storage.nbytes(), *Region.of(view)[:2]) if is_described else None
-        assert (description and (description[0], *description[2:])) == expected
+def indexed(views):
+    index = Index(0)
+    for position, view in enumerate(views):
+        index.add(span_of(LEAVING, view), position)
+    return lambda view: list(index.near(*span_of(LEAVING, view)[1:2], Region.of(view)))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(views(), max_size=8), views())
+def test_index_finds_every_span_that_overlaps(queued, view):
+    found = {Region.of(queued[position]) for position in indexed(queued)(view)}
+    assert found >= {Region.of(each) for each in queued if bytes_of(each) & bytes_of(view)}
+
+
+def tiles(buffer):
+    return [tile for rows in buffer.split(2) for tile in rows.split(2, 1)]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        lambda buffer: buffer.unbind(0),
+        lambda buffer: buffer.unbind(1),
+        lambda buffer: buffer.view(2, 40, 80).unbind(2),
+        lambda buffer: buffer.view(2, 80, 40).unbind(1),
+        lambda buffer: [buffer] * 80,
+        tiles,
+    ],
+)
+def test_index_passes_over_all_but_the_neighbours_of_a_piece(pieces):
+    pieces = pieces(torch.empty(80, 80))
+    near = indexed(pieces)
+    assert max(len(near(piece)) for piece in pieces) <= 9
 
 
 def test_interleaved_columns_of_a_large_buffer_are_told_apart():

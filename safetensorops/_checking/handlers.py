@@ -129,6 +129,8 @@ def _handler(rule: Rule, guard: Guard, check: Callable[..., Any]) -> Handler:
     else:
         adapted = _with_followup(rule, check) if guard.stage is Stage.BEFORE else check
         callback = contain(rule.name, adapted, even_if_off=guard.lingers_while is not None)
+    if guard.shortcut is not None:
+        callback = partial(guard.shortcut, callback)
     return Handler(guard.when, callback, guard.stage, guard.outcome)
 
 

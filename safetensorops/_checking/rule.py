@@ -95,6 +95,8 @@ class Guard:
     """Whether it also runs on wrapt."""
     bare: bool = False
     """For the hottest checks: it is called as `check(args, kwargs, result)`, with `__torch_function__` still on."""
+    shortcut: Callable[..., Any] | None = None
+    """A function of the native core, which is given the handler and its arguments, and calls it only if it must."""
     lingers_while: Callable[[], bool] | None = None
     """While this is true the guard stays attached, even with its rule off."""
     by_release: bool = False

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._compat.tensors import is_real, storage_of, unobserved
+from safetensorops._findings.interruptions import tolerating
 
-_BY_ROWS = (Tensor.values, Tensor.crow_indices, Tensor.col_indices)
-_BY_COLUMNS = (Tensor.values, Tensor.ccol_indices, Tensor.row_indices)
+_BY_ROWS = ("values", "crow_indices", "col_indices")
+_BY_COLUMNS = ("values", "ccol_indices", "row_indices")
 _GETTERS = {
-    torch.strided: (Tensor.values,),  # a nested tensor
-    torch.sparse_coo: (Tensor._values, Tensor._indices),
+    torch.strided: ("values",),  # a nested tensor
+    torch.sparse_coo: ("_values", "_indices"),
     torch.sparse_csr: _BY_ROWS,
     torch.sparse_bsr: _BY_ROWS,
     torch.sparse_csc: _BY_COLUMNS,
@@ -25,15 +26,11 @@ def parts_of(value: Any) -> list[Tensor]:
     """None are found in a tensor without data, or in one whose backend or subclass does not show them."""
     if storage_of(value) is not None:
         return [value]
-    try:
+    with tolerating(RuntimeError, AttributeError), unobserved():
         if isinstance(value, UntypedStorage):
-            with unobserved():
-                return parts_of(torch.empty(0, dtype=torch.uint8, device=value.device).set_(value))
+            return parts_of(torch.empty(0, dtype=torch.uint8, device=value.device).set_(value))
         if is_real(value):
-            with unobserved():
-                return [get(value) for get in _GETTERS.get(value.layout, ())]
-    except RuntimeError:
-        return []
+            return [getattr(Tensor, getter)(value) for getter in _GETTERS.get(value.layout, ())]
     if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
         return [part for name in value.__tensor_flatten__()[0] for part in parts_of(getattr(value, name))]
     return []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensorops._compat import dynamo
 from safetensorops._hooks import core, selftest, wrapped
-from safetensorops._hooks.core import AddressSet, afterwards, at_end, call_as, describe_copy, operation_checked
+from safetensorops._hooks.core import AddressSet, afterwards, at_end, call_as, operation_checked
 from safetensorops._hooks.handlers import Hook, Target
 from safetensorops._hooks.triggers import ALWAYS, Trigger
 
@@ -23,7 +23,6 @@ __all__ = [
     "at_end",
     "backend",
     "call_as",
-    "describe_copy",
     "operation_checked",
 ]
 

@@ -105,6 +105,3 @@ log_weakly: Callable[[list[Any], str, Any], None] = _choose("log_weakly", lambda
 
 AddressSet: Callable[[], Any] = _choose("AddressSet", _AddressSet)
 """A set of addresses that triggers can see. `addresses[address] = note` adds one with a note, which `get` returns."""
-
-describe_copy: Callable[[Any, Any], Any] = _choose("describe_copy", lambda source, destination: None)
-"""In one call, what several of torch's getters would say of a copy's ends. None unless the case is simple."""

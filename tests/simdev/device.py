@@ -17,6 +17,15 @@ _COUNTERS = """
     device_bytes reserved_bytes
 """.split()
 
+# The switches that are on for each, as torch's source has it. They are not taken from the package, which they test.
+_BACKENDS = {
+    "cuda": "pins_results stages_pageable_uploads blocks_pageable_downloads gathers_on_host casts_blocking_on_host "
+    "can_query_streams",
+    "xpu": "pins_results stages_pageable_uploads gathers_on_host casts_blocking_on_host casts_non_blocking_on_host "
+    "can_query_streams",
+    "mps": "gathers_on_host casts_blocking_on_host casts_non_blocking_on_host",
+}
+
 
 class State(ctypes.Structure):
     """Switches and counters; native/streams.h explains them."""
@@ -48,6 +57,31 @@ def start():
         state = _library.sim_start().contents
         torch._register_device_module("sim", _device_module())
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
+def imitate(kind):
+    """Behave as a real backend does, and have the guards take the device for one. Call it before any copy."""
+    from safetensorops._compat.backends import TRAITS
+
+    for switch in _SWITCHES:
+        setattr(state, switch, switch in _BACKENDS[kind].split())
+    TRAITS["sim"] = TRAITS[kind]
+    if kind != "mps":
+        torch.sim.current_stream, torch.sim.Event = torch.accelerator.current_stream, _OwnEvent
+
+
+class _OwnEvent(torch.Event):
+    """Like torch.cuda.Event, it does not touch the thread's current device."""
+
+    def record(self, stream):
+        with torch.accelerator.device_index(stream.device_index):
+            super().record(stream)
+
+
+def stall():
+    """Queue a task that does nothing on the current stream."""
+    stream = torch.accelerator.current_stream()
+    order_from_cpp(stream, stream)
 
 
 def run():

@@ -1,5 +1,10 @@
-"""What a case needs of a device, so that the same program runs on the simulated one and on real ones."""
+"""What a case needs of a device, so that the same program runs on the simulated one and on real ones.
 
+A rig is named after a kind of device. "sim-as-cuda" and its like rehearse a real rig on the simulated device.
+"""
+
+import mmap
+import os
 import weakref
 from contextlib import contextmanager
 
@@ -8,19 +13,31 @@ import torch
 from tests.simdev import device as sim
 
 N = 256
+REAL = ("cuda", "xpu", "mps")
+REHEARSALS = tuple(f"sim-as-{kind}" for kind in REAL)
+
+_FREED = -1.0
+_SLOTS = 256
+
+
+def is_present(kind):
+    return hasattr(torch, "accelerator") and getattr(torch, kind).is_available()
 
 
 class Simulated:
+    kind, can_pin = "sim", True
+
     def __init__(self):
         sim.start()
         self.device = torch.device("sim", 0)
 
-    def host(self, value=7.0):
-        """Host memory that is copied asynchronously and that torch does not protect."""
+    def hold_back(self):
+        """Make the current stream late. Here every stream is, until it is told to run."""
+
+    def host(self, value):
         return torch.full((N,), value)
 
-    def on_device(self, value=7.0):
-        return torch.full((N,), value).to(self.device)
+    resizable = host
 
     def is_behind(self):
         return sim.pending() > 0
@@ -29,50 +46,101 @@ class Simulated:
         sim.run()
         assert sim.state.dangling == 0, "a copy ran against freed memory"
 
+    def reserved_bytes(self):
+        return sim.state.reserved_bytes
+
 
 class Real:
-    """Making a tensor also holds the stream back with a long kernel, so that the next copy stays in flight."""
+    """A long kernel holds a stream back. Whatever might wait for the device is done before the first."""
 
-    def __init__(self, kind):
-        self.device = torch.device(kind, 0)
-        self._stall_ended = None
-
-    def host(self, value=7.0):
-        tensor = torch.full((N,), value)
-        if self.device.type == "cuda":  # whose driver stages pageable memory
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-            weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr())
-        return self._stalled(tensor)
-
-    def on_device(self, value=7.0):
-        return self._stalled(torch.full((N,), value, device=self.device))
-
-    def is_behind(self):
-        return not self._stall_ended.query()
-
-    def catch_up(self):
+    def __init__(self, kind, device=None):
+        os.environ["CUDA_MODULE_LOADING"] = "EAGER"  # loading a kernel on its first use may wait for the others
+        self.kind, self.can_pin, self.device = kind, kind != "mps", device or torch.device(kind, 0)
+        self._stalls, self._freed = {}, []
+        self._slots = list(torch.empty(_SLOTS, N, pin_memory=self.can_pin).numpy())
+        self._registered, self._neighbours = self._register_some() if kind == "cuda" else ([], [])
+        cached = [torch.empty(N, pin_memory=self.can_pin) for _ in range(2 * _SLOTS)]
+        cached += [torch.zeros(N, device=self.device) for _ in range(2 * _SLOTS)]
         torch.accelerator.synchronize()
 
-    def _stalled(self, result):
-        if self._stall_ended is None or not self.is_behind():
-            if self.device.type == "cuda":
-                torch.cuda._sleep(2_000_000_000)  # clock cycles
-            else:
-                square = torch.eye(4096, device=self.device)
-                for _ in range(50):
-                    square = square @ square
-            self._stall_ended = torch.accelerator.current_stream().record_event()
-        return result
+    def hold_back(self):
+        stream = torch.accelerator.current_stream()
+        key = stream.device_index, stream.stream_id
+        if key not in self._stalls or self._stalls[key].query():
+            self._launch_long_kernel()
+            self._stalls[key] = stream.record_event()
+
+    def host(self, value):
+        """A slot of an arena that stays mapped, so that a copy which comes too late shows and does no harm."""
+        slot = self._slots.pop()
+        slot.fill(value)
+        loan = slot.view()
+        weakref.finalize(loan, lambda: (slot.fill(_FREED), self._freed.append(slot)))
+        return torch.from_numpy(loan)
+
+    def resizable(self, value):
+        return self._registered.pop().fill_(value) if self._registered else torch.full((N,), value)
+
+    def is_behind(self):
+        return not all(stall.query() for stall in self._stalls.values())
+
+    def catch_up(self):
+        for index in {self.device.index, *(index for index, _ in self._stalls)}:
+            torch.accelerator.synchronize(index)
+        assert all((slot == _FREED).all() for slot in self._freed), "a copy wrote to freed memory"
+
+    def reserved_bytes(self):
+        return torch.mps.driver_allocated_memory() if self.kind == "mps" else torch.accelerator.max_memory_reserved()
+
+    def _launch_long_kernel(self):
+        if self.kind == "cuda":
+            torch.cuda._sleep(2_000_000_000)  # clock cycles
+        else:
+            square = torch.eye(4096, device=torch.accelerator.current_stream().device)
+            for _ in range(50):
+                square = square @ square
+
+    def _register_some(self):
+        """They are never unregistered, since that waits for the device. No two share a page."""
+        tensors = sorted((torch.empty(N) for _ in range(_SLOTS)), key=torch.Tensor.data_ptr)
+        step = 3 * mmap.PAGESIZE // tensors[0].nbytes
+        chosen = tensors[::step]
+        del tensors[::step]
+        for tensor in chosen:
+            self._register(tensor)
+        return chosen, tensors
+
+    def _register(self, tensor):
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+
+
+class Rehearsal(Real):
+    def __init__(self, kind):
+        sim.start()
+        sim.imitate(kind)
+        super().__init__(kind, torch.device("sim", 0))
+
+    def catch_up(self):
+        super().catch_up()
+        assert sim.state.dangling == 0, "a copy ran against freed memory"
+
+    reserved_bytes = Simulated.reserved_bytes
+
+    def _launch_long_kernel(self):
+        sim.stall()
+
+    def _register(self, tensor):
+        sim.register(tensor)
 
 
 current = None
 
 
 @contextmanager
-def using(kind):
+def using(name):
     global current
-    current = Simulated() if kind == "sim" else Real(kind)
+    kind = name.removeprefix("sim-as-")
+    current = Simulated() if name == "sim" else Real(kind) if name == kind else Rehearsal(kind)
     yield
 
 
@@ -80,17 +148,44 @@ def device():
     return current.device
 
 
-def host(value=7.0):
-    return current.host(value)
+def stream():
+    return torch.accelerator.current_stream()
 
 
-def pinned(*shape):
-    current.host()
-    return torch.full(shape or (N,), 7.0, pin_memory=current.device.type != "mps")
+def new_stream():
+    return torch.Stream(current.device)
+
+
+def hold_back():
+    current.hold_back()
+
+
+def resident(value=7.0):
+    """A tensor on the device that has all its values. The makers below also hold the current stream back."""
+    return torch.full((N,), value).to(current.device)
 
 
 def on_device(value=7.0):
-    return current.on_device(value)
+    tensor = resident(value) if current.kind == "sim" else torch.full((N,), value, device=stream().device)
+    hold_back()
+    return tensor
+
+
+def host(value=7.0):
+    """Host memory that is copied asynchronously and that torch does not protect."""
+    hold_back()
+    return current.host(value)
+
+
+def resizable(value=7.0):
+    """The same, from torch's own allocator. XPU has none such that it uploads asynchronously."""
+    hold_back()
+    return current.resizable(value)
+
+
+def pinned(*shape):
+    hold_back()
+    return torch.full(shape or (N,), 7.0, pin_memory=current.can_pin)
 
 
 def send(tensor):

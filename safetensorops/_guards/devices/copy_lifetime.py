@@ -4,23 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking import access
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import catalog, storages, streams
+from safetensorops._checking.call import Call, tensors_in
+from safetensorops._checking.containment import contain
+from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Operator, Rule, aten
+from safetensorops._compat import callables, storages, streams, transfers
+from safetensorops._compat.parts import parts_of
 from safetensorops._compat.tensors import storage_of
-from safetensorops._guards.devices.ledger import LEDGER, in_flight
-from safetensorops._guards.devices.ledger.tracking import ONE_STREAM, is_non_blocking, notice_switch, track
-from safetensorops._guards.memory.resizing import RESIZE, RESIZE_TO_MATCH, SET, STORAGE_RESIZE, reallocation
+from safetensorops._guards.devices.accesses import COLLECTIVES, CONVERSIONS, COPIES
+from safetensorops._guards.devices.homes import HOMES, LIKE_FACTORIES, MAY_ALLOCATE, MODELLED_ON_DEVICE, new_memory
+from safetensorops._guards.devices.ledger import BUSY, LEDGER, in_flight
+from safetensorops._guards.devices.tracking import track
+from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation
+from safetensorops._hooks.copies import Recipe
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.positional import OUTGROWS_STORAGE, TRUE_FLAG, nonempty, on_device, unstrided
+from safetensorops._hooks.triggers import OUT, given, is_instance, is_true, nonempty, on_device, unstrided
 
 
 def _assume_switches_if_blind(_: bool) -> None:
     if not _hooks.backend().is_native:  # wrapt cannot hook `with stream:`
-        notice_switch()
+        HOMES.end_watch()
+        HOMES.note_switch(None)
 
 
 FREED_IN_FLIGHT = Rule(
@@ -43,119 +50,167 @@ MOVED_IN_FLIGHT = Rule(
 )
 
 
-def _methods(names: str) -> list[str]:
-    return [f"torch.Tensor.{name}" for name in names.split()]
+# freed-in-flight: tracking
+
+_NON_BLOCKING = is_true("non_blocking")
+_CROSSES = _NON_BLOCKING & (on_device() | unstrided())
+_TRACKING: dict[str, Any] = {"shortcut": LEDGER.memo.track, "without_native": True}
 
 
-# freed-in-flight: every route that takes the flag. Module.to and the methods of other backends end in these.
-
-_CONVERSIONS = _methods("to cuda xpu mtia ipu type")
-_CROSSES = TRUE_FLAG & (on_device() | unstrided())
-
-
-@FREED_IN_FLIGHT.after(*_CONVERSIONS, when=TRUE_FLAG, outcome=Outcome.NOT_SELF, core=True, bare=True)
-def track_conversion(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-    if kwargs.get("non_blocking") or is_non_blocking(args, kwargs):
-        track(args[0], result, True)
+@FREED_IN_FLIGHT.after(*CONVERSIONS, when=_NON_BLOCKING, outcome=Outcome.NOT_SELF, **_TRACKING)
+def track_conversion(result: Any, /, self: Any, non_blocking: Any) -> Recipe | None:
+    return _contained(track(self, result, is_fresh=True)) if non_blocking else None
 
 
-@FREED_IN_FLIGHT.after("torch.Tensor.copy_", when=_CROSSES, core=True, bare=True)
-def track_copy(args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-    if kwargs.get("non_blocking") or is_non_blocking(args[2:], kwargs):
-        track(args[1] if len(args) > 1 else kwargs.get("other"), args[0], False)
+@FREED_IN_FLIGHT.after(*aten("copy_"), when=_CROSSES, **_TRACKING)
+def track_copy(self: Any, src: Any, non_blocking: Any) -> Recipe | None:
+    return _contained(track(src, self)) if non_blocking else None
 
 
-@FREED_IN_FLIGHT.after("torch.UntypedStorage.copy_", when=_CROSSES, core=True)
+def _contained(recipe: Recipe | None) -> Recipe | None:
+    """The native core will call its functions directly."""
+    if recipe is None:
+        return None
+    share = recipe.share and contain(FREED_IN_FLIGHT.name, recipe.share, even_if_off=True)
+    return recipe._replace(share=share, when_full=contain(FREED_IN_FLIGHT.name, recipe.when_full, even_if_off=True))
+
+
+@FREED_IN_FLIGHT.after(*aten("_foreach_copy_"), when=_CROSSES, without_native=True, by_release=True)
+def track_copies(self: Any, src: Any, non_blocking: Any) -> None:
+    for source, destination in zip(src, self, strict=True) if non_blocking else ():
+        track(source, destination)
+
+
+@FREED_IN_FLIGHT.after(*map(Operator, transfers.FUNCTIONAL_COPIES), when=_NON_BLOCKING, by_release=True)
+def track_functional_copies(result: Any, /, src: Any, non_blocking: Any) -> None:
+    for source, destination in zip(tensors_in([src]), tensors_in([result]), strict=False) if non_blocking else ():
+        track(source, destination, is_fresh=True)
+
+
+@FREED_IN_FLIGHT.after(transfers.STORAGE_COPY, when=_CROSSES, without_native=True)
 def track_storage_copy(_: Any, destination: UntypedStorage, /, src: Any, non_blocking: Any = False) -> None:
     if non_blocking:
-        track(storages.untyped(src), destination, False)
+        track(storages.untyped(src), destination)
 
 
-@FREED_IN_FLIGHT.after("torch._foreach_copy_", when=_CROSSES, core=True)
-def track_copies(_: Any, /, self: Any, src: Any, non_blocking: Any = False) -> None:
-    if non_blocking:
-        for destination, source in zip(self, src, strict=True):
-            track(source, destination, False)
+# freed-in-flight: which stream device memory belongs to
+
+_UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "by_release": True}
+_WATCHING = nonempty(HOMES.watched_threads)
 
 
-@FREED_IN_FLIGHT.before(*streams.SWITCHES, when=nonempty(ONE_STREAM))
-def notice_other_streams(*_: Any, **__: Any) -> None:
-    notice_switch()
+@FREED_IN_FLIGHT.after(*streams.SWITCHES, **_UNTIL_IDLE)
+def notice_switch(*_: Any, **__: Any) -> None:
+    HOMES.note_switch(streams.current_stream())
+
+
+@FREED_IN_FLIGHT.before(EVERY_OPERATOR, when=_WATCHING & MAY_ALLOCATE)
+@FREED_IN_FLIGHT.before(*LIKE_FACTORIES, when=_WATCHING & MODELLED_ON_DEVICE)
+def notice_allocations(call: Call, /) -> Followup:
+    HOMES.count_call()
+    find_new = new_memory(call.tensors())
+    return Followup(after=lambda result: HOMES.note_allocations(find_new(result)))
+
+
+@FREED_IN_FLIGHT.after(callables.STORAGE_RESIZE, when=_WATCHING & on_device("storage"))
+def notice_reallocation(_: Any, storage: UntypedStorage, /, *__: Any, **___: Any) -> None:
+    HOMES.count_call()
+    HOMES.note_allocations(parts_of(storage))
 
 
 # freed-in-flight: letting go
 
-_IN_FLIGHT = nonempty(LEDGER.busy)
-_UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "core": True}
-_READBACKS = _methods("item cpu tolist __bool__ __float__ __int__")
-_ALLOCATIONS = (
-    *(f"torch.{name}{like}" for name in "empty zeros ones full rand randn".split() for like in ("", "_like")),
-    *("torch.cat", "torch.stack", "torch.clone", *_methods("clone pin_memory new_empty new_zeros")),
-)
+_UNSEALED = nonempty(LEDGER.unsealed)
+_NAMES_DEVICE = is_instance("device", torch.device) | is_instance("device", str)
+_READBACKS = [*map(Operator, transfers.READBACKS)]
+_ALLOCATIONS = aten("cat clone empty full ones pin_memory rand randn stack zeros")
 
 
-@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_IN_FLIGHT, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_UNSEALED, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.SWITCHES, transfers.BARRIER, when=_UNSEALED, **_UNTIL_IDLE)
 def seal(*_: Any, **__: Any) -> None:
     LEDGER.seal()
 
 
-@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=_IN_FLIGHT, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.after(*_READBACKS, when=_IN_FLIGHT & on_device(0), lingers_while=LEDGER.is_busy)
-@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=_IN_FLIGHT, **_UNTIL_IDLE)
+# An event that was recorded after these would also stand for later work, which may in turn wait for another rank.
+@FREED_IN_FLIGHT.before(*COLLECTIVES, when=_UNSEALED, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(
+    *_READBACKS, *map(Operator, transfers.SIZED_BY_VALUES), when=_UNSEALED & on_device(), **_UNTIL_IDLE
+)
+@FREED_IN_FLIGHT.before(*aten("__getitem__"), when=_UNSEALED & on_device("index"), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(
+    *CONVERSIONS,
+    *COPIES,
+    *aten("__setitem__ as_tensor new_tensor"),
+    when=_UNSEALED & ~_NON_BLOCKING & (on_device("self", "src", "other", "value") | _NAMES_DEVICE | ~given("dtype")),
+    **_UNTIL_IDLE,
+)
+def seal_before_blocking() -> None:
+    LEDGER.seal()
+
+
+@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=BUSY, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=BUSY, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after("torch.Tensor.cpu", when=BUSY & on_device(), **_UNTIL_IDLE)
 def release(*_: Any, **__: Any) -> None:
     LEDGER.release_finished()
 
 
-@FREED_IN_FLIGHT.before(*_ALLOCATIONS, when=nonempty(LEDGER.large), lingers_while=LEDGER.is_busy)
-def make_room(*_: Any, **__: Any) -> None:
+@FREED_IN_FLIGHT.after(*_READBACKS, when=BUSY & on_device(), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*COPIES, when=BUSY & ~_NON_BLOCKING & on_device("src") & ~on_device("self"), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(
+    *CONVERSIONS,
+    when=BUSY & ~_NON_BLOCKING & on_device("self") & _NAMES_DEVICE,
+    outcome=Outcome.NOT_SELF,
+    **_UNTIL_IDLE,
+)
+def release_after_readback() -> None:
+    LEDGER.release_finished()
+
+
+@FREED_IN_FLIGHT.before(*_ALLOCATIONS, *LIKE_FACTORIES, when=nonempty(LEDGER.large), **_UNTIL_IDLE)
+def make_room() -> None:
     LEDGER.make_room()
 
 
-@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, without_native=True, **_UNTIL_IDLE)
 def begin_capture(graph: object, /, *_: Any, **__: Any) -> Followup | None:
     if not LEDGER.begin_capture(graph):
         return None
     return Followup(failed=lambda _: LEDGER.end_capture(graph))
 
 
-@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, without_native=True, **_UNTIL_IDLE)
 def end_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
     LEDGER.end_capture(graph)
 
 
 # moved-in-flight
 
-_STORAGE_MOVES = [
-    f"torch._C.StorageBase.{name}" for name in "_share_fd_cpu_ _share_filename_cpu_ _resize_with_addr_".split()
-]
+
+@before_reallocation(MOVED_IN_FLIGHT, in_flight, without_native=True, **_UNTIL_IDLE)
+def wait_before_reallocation(reallocation: Reallocation) -> None:
+    wait_before_storage_move(reallocation.storage)
 
 
-@MOVED_IN_FLIGHT.before(RESIZE, when=in_flight(0) & OUTGROWS_STORAGE, **_UNTIL_IDLE)
-@MOVED_IN_FLIGHT.before(*RESIZE_TO_MATCH, SET, when=in_flight(), **_UNTIL_IDLE)
-def wait_before_growth(*args: Any, **kwargs: Any) -> None:
-    if (request := reallocation(args, kwargs)) is not None:
-        _wait_before_move(request.storage)
-
-
-@MOVED_IN_FLIGHT.before(*_STORAGE_MOVES, when=in_flight(0), lingers_while=LEDGER.is_busy)
-@MOVED_IN_FLIGHT.before(STORAGE_RESIZE, when=in_flight(0), **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(*transfers.STORAGE_MOVES, when=in_flight("storage"), **_UNTIL_IDLE)
 def wait_before_storage_move(storage: UntypedStorage, /, *_: Any, **__: Any) -> None:
     if not storages.is_shared_host_memory(storage):
         _wait_before_move(storage)
 
 
-@MOVED_IN_FLIGHT.before(*catalog.FUNCTIONS, when=in_flight(keyword="out"), lingers_while=LEDGER.is_busy)
-def wait_before_out(*_: Any, out: Any = None, **__: Any) -> None:
-    # An empty `out` is there to be resized. A write to the memory in flight is the business of another rule.
-    for tensor in access.tensors_in([out]):
+@MOVED_IN_FLIGHT.before(EVERY_OPERATOR, when=in_flight(OUT), **_UNTIL_IDLE)
+def wait_before_out(call: Call, /) -> None:
+    # An empty `out` is there to be resized. While another rule is on, it is that one which reports a write.
+    for tensor in call.outs:
         if (storage := storage_of(tensor)) is not None and not tensor.numel():
             _wait_before_move(storage)
 
 
 def _wait_before_move(storage: UntypedStorage) -> None:
     # A source that is not held is one whose old block torch keeps until the copy has run.
-    copies = [copy for copy in LEDGER.copies_on(storage) if copy.is_held or copy.arrives]
+    copies = [copy for copy in LEDGER.copies_on(storage) if copy.is_held or copy.side.is_written]
     if copies and (pending := LEDGER.wait_for(copies)) is not None:
         MOVED_IN_FLIGHT.repaired(
             f"a storage of {storage.nbytes()} bytes was about to move under a copy in flight, which was waited for",

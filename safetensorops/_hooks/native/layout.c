@@ -62,33 +62,3 @@ PyObject *layout_describe(PyObject *Py_UNUSED(module), PyObject *object)
     return Py_BuildValue("NLLiiO", geometry, (long long)tensor_itemsize(tensor), (long long)tensor_use_count(tensor),
                          storage_is_resizable(storage), tensor_requires_grad(tensor), lender ? lender : Py_None);
 }
-
-PyObject *layout_describe_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
-{
-    if (count != 2) {
-        return PyErr_Format(PyExc_TypeError, "describe_copy takes a source and a destination");
-    }
-    const TensorImpl *source = tensor_impl(args[0]), *destination = tensor_impl(args[1]);
-    if (source == NULL || destination == NULL || tensor_storage(source) == NULL || tensor_storage(destination) == NULL) {
-        Py_RETURN_NONE;
-    }
-    bool to_host = storage_is_on_host(tensor_storage(destination));
-    const TensorImpl *host = to_host ? destination : source;
-    const StorageImpl *memory = tensor_storage(host), *far = tensor_storage(to_host ? source : destination);
-    int64_t elements = contiguous_elements(tensor_shape(host)), itemsize = tensor_itemsize(host);
-    if (!storage_is_on_host(memory) || elements <= 0 || itemsize == 0) {
-        Py_RETURN_NONE;
-    }
-    long long fields[] = {to_host, FIELD(uint16_t, far, layout.device_type), (long long)(intptr_t)memory,
-                          storage_nbytes(memory), tensor_offset(host) * itemsize, elements * itemsize};
-    PyObject *description = PyTuple_New(Py_ARRAY_LENGTH(fields)); /* Py_BuildValue would take twice as long */
-    for (size_t i = 0; description != NULL && i < Py_ARRAY_LENGTH(fields); i++) {
-        PyObject *number = PyLong_FromLongLong(fields[i]);
-        if (number == NULL) {
-            Py_CLEAR(description);
-        } else {
-            PyTuple_SET_ITEM(description, (Py_ssize_t)i, number);
-        }
-    }
-    return description;
-}

@@ -180,6 +180,5 @@ static inline int64_t contiguous_elements(Shape shape)
 
 PyObject *layout_set(PyObject *module, PyObject *args);
 PyObject *layout_describe(PyObject *module, PyObject *tensor);
-PyObject *layout_describe_copy(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif

@@ -2,6 +2,7 @@
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
 #include "audit.h"
+#include "copies.h"
 #include "crash.h"
 #include "layout.h"
 #include "notes.h"
@@ -28,9 +29,6 @@ static PyMethodDef functions[] = {
      "Tell the triggers where tensors keep their geometry. Without arguments, forget it."},
     {"describe", layout_describe, METH_O,
      "What the triggers read from a tensor: (snapshot, itemsize, use count, is resizable, requires grad, lender)."},
-    {"describe_copy", (PyCFunction)(AnyFunction)layout_describe_copy, METH_FASTCALL,
-     "For a copy with a contiguous host end: (whether that is the destination, a code for the other end's device, "
-     "the host storage's address and size, the tensor's offset and length in bytes). None for any other copy."},
     {"listen", audit_listen, METH_O, "Make exactly this tuple of listeners hear audit events."},
     {"record_crashes_to", crash_record_to, METH_VARARGS,
      "record_crashes_to(path, JSON of the fixed fields, rank or -1). Without arguments, record none."},
@@ -52,6 +50,7 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL
         && (PyModule_AddType(module, &AddressSetType) < 0 || PyModule_AddType(module, &PlanType) < 0
+            || PyModule_AddType(module, &QueueType) < 0 || PyModule_AddType(module, &CopyMemoType) < 0
             || PyModule_AddType(module, &SwitchesType) < 0
             || PyModule_AddType(module, &TriggerType) < 0 || PyModule_AddType(module, &HookType) < 0)) {
         Py_CLEAR(module);

@@ -14,8 +14,13 @@ class Case(NamedTuple):
     kind: str
     rules: tuple[str, ...]
     function: Callable[[], None]
-    simulated_only: bool = False
-    """It uses the controls of the simulated device, or what only some backends have."""
+    on: str = "sim cuda xpu mps"
+    """The kinds of device on which it is what it claims to be. On "sim" alone it may use that device's controls."""
+    devices: int = 1
+    is_silent: bool = False
+    """It is repaired without a finding, as by holding memory or sending a snapshot."""
+    needs_core: bool = False
+    """Its rule runs without the native core, but cannot see this."""
     strict_waits: bool = False
     """It is correct, but the strict rule makes it wait."""
 
@@ -26,11 +31,23 @@ class Case(NamedTuple):
     def __str__(self):
         return f"{self.family}.{self.function.__name__}"
 
-    def run(self, options, device="sim"):
+    def is_for(self, rig):
+        return rig.removeprefix("sim-as-") in self.on.split()
+
+    def run(self, options, rig=None):
         """In a child process, after `install(**options)` unless options is None."""
-        if device == "sim":
-            build()
-        return isolated(self.function, options, around=partial(rigs.using, device))
+        return run_on(rig or self.simulation, self.function, options)
+
+    @property
+    def simulation(self):
+        return "sim" if self.is_for("sim") else f"sim-as-{self.on.split()[0]}"
+
+
+def run_on(rig, function, options=None):
+    if rig not in rigs.REAL:
+        build()
+    # A driver maps far more than it uses.
+    return isolated(function, options, around=partial(rigs.using, rig), caps_memory=rig not in rigs.REAL)
 
 
 _cases = []

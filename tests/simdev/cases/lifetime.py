@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simdev import device as sim
 from tests.simdev.cases import lookalike, repaired
-from tests.simdev.rigs import N, device, did_not_wait, fetch, host, on_device, pinned, send, settle
+from tests.simdev.rigs import N, device, did_not_wait, fetch, host, on_device, pinned, resizable, send, settle
 
 FREED, MOVED = "freed-in-flight", "moved-in-flight"
 
@@ -25,7 +25,7 @@ def on_side_stream(call):
         return call()
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def result_dropped():
     sim.state.pins_results = False
     on_device().to(torch.tensor(5), non_blocking=True)
@@ -61,12 +61,12 @@ def source_loses_its_memory_to_data():
     settle(sent)
 
 
-@repaired(FREED)
+@repaired(FREED, on="sim")
 def source_is_a_strided_view():
     settle(send(host().view(16, 16).t()[::2]))
 
 
-@repaired(FREED)
+@repaired(FREED, on="sim mps")
 def source_is_borrowed_from_numpy():
     on_device()
     settle(send(torch.from_numpy(np.full(N, 7, "float32"))))
@@ -85,12 +85,12 @@ def source_wraps_other_tensors():
     settle(sent.a, sent.b)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def source_is_sparse():
     settle(send(host().to_sparse())._values())
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def source_is_compressed_sparse():
     send(host().view(16, 16).to_sparse_csr())
     settle()
@@ -103,12 +103,12 @@ def copy_under_a_function_mode():
     settle(sent)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def method_named_after_the_device():
     settle(host().sim(non_blocking=True))
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def legacy_type():
     settle(host().type(on_device().type(), True))
 
@@ -135,18 +135,43 @@ def storage_copy():
     settle(destination)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def storage_sent():
     storage = host().untyped_storage().to(device=device(), non_blocking=True)
     settle(torch.empty(0, device=device()).set_(storage))
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim cuda xpu", devices=2)
 def second_device():
-    settle(host().to("sim:1", non_blocking=True), on_side_stream(lambda: send(host())))
+    with torch.accelerator.device_index(1):
+        sent = host().to(f"{device().type}:1", non_blocking=True)
+    settle(sent)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim cuda xpu")
+def source_sent_on_a_side_stream():
+    settle(on_side_stream(lambda: send(host())))
+
+
+@repaired(FREED)
+def source_is_a_transposed_block():
+    settle(send(host().view(16, 16).t()))
+
+
+@repaired(FREED)
+def every_source_of_a_long_run():
+    settle(*[send(host()) for _ in range(150)])
+
+
+@repaired(FREED, needs_core=True)
+def copies_through_torch_ops():
+    sent = [torch.ops.aten._to_copy.default(host(), device=device(), non_blocking=True)]
+    sent.append(torch.ops.aten.copy_(on_device(0.0), host(), True))
+    sent.append(torch.ops.aten.to.device(host(), device(), torch.float32, True))
+    settle(*sent)
+
+
+@repaired(FREED, on="sim")
 def memory_unregistered_by_a_finalizer():
     sim.state.stages_pageable_uploads = True
     source = sim.register(host())
@@ -156,7 +181,7 @@ def memory_unregistered_by_a_finalizer():
     settle(sent)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def pinned_slice_seen_through_numpy():
     sent = send(torch.from_numpy(pinned().numpy()[8:]))
     torch.zeros(N, pin_memory=True)
@@ -167,7 +192,7 @@ def reuse_device_memory():
     return [on_device(1.0) for _ in range(4)]
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def device_source_freed_under_a_side_stream():
     source = [on_device()]
     fetched = on_side_stream(lambda: fetch(source.pop()))
@@ -175,7 +200,7 @@ def device_source_freed_under_a_side_stream():
     settle(fetched)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def device_storage_emptied_under_a_side_stream():
     source = on_device()
     fetched = on_side_stream(lambda: fetch(source))
@@ -184,17 +209,18 @@ def device_storage_emptied_under_a_side_stream():
     settle(fetched)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
 def device_destination_freed_under_a_side_stream():
     destination, source = [on_device()], pinned()
     on_side_stream(lambda: destination.pop().copy_(source, non_blocking=True))
     settle(*reuse_device_memory(), value=1.0)
 
 
-@repaired(FREED, simulated_only=True)
-def side_stream_memory_freed_under_the_default_stream():
+def fetched_and_freed(make):
+    """The memory belongs to a side stream, and the default stream copies it."""
     with (side := torch.Stream(device())):
-        source = on_device()
+        source = make()
+    side.synchronize()
     fetched = fetch(source)
     del source
     with side:
@@ -202,7 +228,29 @@ def side_stream_memory_freed_under_the_default_stream():
     settle(fetched)
 
 
-@repaired(FREED, simulated_only=True)
+@repaired(FREED, on="sim")
+def side_stream_memory_freed_under_the_default_stream():
+    fetched_and_freed(on_device)
+
+
+@repaired(FREED, on="sim")
+def result_of_a_side_stream_freed_under_the_default_stream():
+    operand = on_device()
+    fetched_and_freed(lambda: operand * 1)
+
+
+@repaired(FREED, on="sim")
+def storage_regrown_on_a_side_stream_and_freed_under_the_default_stream():
+    def regrow():
+        emptied[0].untyped_storage().resize_(emptied[0].nbytes)
+        return emptied.pop().copy_(host())
+
+    emptied = [on_device()]
+    emptied[0].untyped_storage().resize_(0)
+    fetched_and_freed(regrow)
+
+
+@repaired(FREED, on="sim")
 def source_of_a_copy_between_devices_freed():
     source = [on_device()]
     moved = on_side_stream(lambda: source.pop().to("sim:1", non_blocking=True))
@@ -212,29 +260,29 @@ def source_of_a_copy_between_devices_freed():
 
 @repaired(MOVED)
 def destination_grown():
-    destination = host(0.0).copy_(on_device(), non_blocking=True)
+    destination = resizable(0.0).copy_(on_device(), non_blocking=True)
     settle(destination.resize_(64 * N)[:N])
 
 
-@repaired(MOVED)
+@repaired(MOVED, on="sim cuda mps")
 def source_grown_like_a_template():
-    source = host()
+    source = resizable()
     sent = send(source)
     source.resize_as_(torch.empty(64 * N))
     settle(sent)
 
 
-@repaired(MOVED)
+@repaired(MOVED, on="sim cuda mps")
 def source_grown_by_set():
-    source = host()
+    source = resizable()
     sent = send(source)
     torch.empty(0).set_(source.untyped_storage(), 0, (64 * N,))
     settle(sent)
 
 
-@repaired(MOVED)
+@repaired(MOVED, on="sim cuda mps")
 def source_storage_emptied():
-    source = host()
+    source = resizable()
     sent = send(source)
     source.untyped_storage().resize_(0)
     settle(sent)
@@ -242,12 +290,12 @@ def source_storage_emptied():
 
 @repaired(MOVED)
 def destination_shared():
-    settle(host(0.0).copy_(on_device(), non_blocking=True).share_memory_())
+    settle(resizable(0.0).copy_(on_device(), non_blocking=True).share_memory_())
 
 
-@repaired(MOVED)
+@repaired(MOVED, on="sim cuda mps")
 def source_reused_as_an_empty_out():
-    source = host()
+    source = resizable()
     sent = send(source)
     torch.ones(64 * N, out=source.resize_(0))
     settle(sent)
@@ -274,7 +322,7 @@ def no_graph_is_held():
     assert alive() is None and memory.expired()
 
 
-@lookalike(FREED, simulated_only=True)
+@lookalike(FREED, on="sim")
 def no_device_memory_is_held():
     source = host()
     source.data, fetched = source.data, fetch(on_device())
@@ -283,7 +331,7 @@ def no_device_memory_is_held():
     assert sim.state.device_bytes == 0 and fetched.is_cpu
 
 
-@lookalike(FREED, simulated_only=True)
+@lookalike(FREED, on="sim")
 def copies_without_a_device_make_no_event():
     source = host()
     assert source.to("cpu", non_blocking=True) is source
@@ -294,7 +342,7 @@ def copies_without_a_device_make_no_event():
     assert sim.state.records == 0
 
 
-@lookalike(FREED, simulated_only=True)
+@lookalike(FREED, on="sim")
 def transforms_and_fake_tensors():
     source = pinned(2, N)
     torch.func.vmap(send)(source)
@@ -305,7 +353,7 @@ def transforms_and_fake_tensors():
     settle()
 
 
-@lookalike(FREED, simulated_only=True)
+@lookalike(FREED, on="sim")
 def side_stream_copy_shows_nothing_more_to_a_mode():
     seen = []
 
@@ -319,6 +367,20 @@ def side_stream_copy_shows_nothing_more_to_a_mode():
         fetched = on_side_stream(lambda: fetch(source))
     assert (seen, source._version) == ([torch.ops.aten._to_copy.default], 0)
     settle(fetched)
+
+
+@lookalike(FREED, on="sim", needs_core=True)
+def copies_on_the_stream_that_owns_the_memory():
+    first, second = on_device(), on_device()
+    with (side := torch.Stream(device())):
+        own = send(pinned())
+        own.copy_(pinned(), non_blocking=True)
+        fetch(own + 1)
+    for _ in range(3):
+        second.copy_(first, non_blocking=True)
+        second.copy_(pinned(), non_blocking=True)
+    assert sim.state.shares == 0
+    side.synchronize()
 
 
 @lookalike(MOVED)

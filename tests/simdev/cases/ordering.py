@@ -90,7 +90,7 @@ def destination_read_through_an_earlier_view():
     arrived(view.max())
 
 
-@repaired(EARLY, simulated_only=True)
+@repaired(EARLY, on="sim")
 def read_waits_for_its_own_copy_alone():
     source = on_device()
     first, _ = fetch(source), fetch(source)
@@ -98,7 +98,7 @@ def read_waits_for_its_own_copy_alone():
     assert sim.pending() == 1
 
 
-@repaired(EARLY, simulated_only=True)
+@repaired(EARLY, on="sim")
 def wrong_stream_synchronised():
     source = on_device()
     with torch.Stream(device()):
@@ -111,6 +111,52 @@ def wrong_stream_synchronised():
 def last_of_many_results_read():
     source = on_device()
     arrived([fetch(source) for _ in range(20)][-1].tolist())
+
+
+@repaired(EARLY)
+def read_through_torch_ops():
+    arrived([torch.ops.aten.clone.default(arriving()), torch.ops.aten.mul(arriving(), 1)])
+
+
+def custom_operator(schema, kernel):
+    name = schema.partition("(")[0]
+    library = torch.library.Library("simdev", "FRAGMENT")
+    library.define(schema)
+    library.impl(name, kernel, "CPU")
+    return library, getattr(torch.ops.simdev, name)
+
+
+@repaired(EARLY)
+def read_by_a_custom_operator():
+    _library, duplicate = custom_operator("duplicate(Tensor x) -> Tensor", lambda x: torch.from_numpy(x.numpy().copy()))
+    arrived(duplicate(arriving()))
+
+
+def join_group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
+@repaired(EARLY)
+def read_by_a_collective():
+    join_group()
+    gathered = [torch.empty(N)]
+    torch.distributed.all_gather(gathered, arriving())
+    arrived(gathered)
+
+
+@repaired(EARLY, on="cuda xpu mps")
+def cast_on_the_host_on_its_way_back():
+    settle(arriving().to(device(), torch.int32))
+
+
+@repaired(EARLY, on="cuda xpu mps")
+def gathered_on_the_host_on_its_way_back():
+    settle(send(arriving()[::2]), on_device(0.0).copy_(arriving()[:1], non_blocking=True))
+
+
+@repaired(EARLY, on="xpu")
+def pageable_destination_staged_on_its_way_back():
+    settle(send(torch.zeros(N).copy_(on_device(), non_blocking=True)))
 
 
 def refilled(write):
@@ -156,6 +202,41 @@ def source_storage_written():
 
 
 @repaired(OVERWRITTEN)
+def source_written_through_torch_ops():
+    refilled(torch.ops.aten.zero_.default)
+    refilled(lambda source: torch.ops.aten.neg.out(torch.ones(N), out=source))
+
+
+@repaired(OVERWRITTEN)
+def source_written_by_a_custom_operator():
+    _library, wipe = custom_operator("wipe(Tensor(a!) x) -> ()", lambda x: x.numpy().fill(0))
+    refilled(wipe)
+
+
+@repaired(OVERWRITTEN)
+def source_written_by_a_collective():
+    join_group()
+    refilled(lambda source: torch.distributed.all_gather([source], torch.zeros(N)))
+
+
+@repaired(OVERWRITTEN, on="sim cuda")
+def source_of_a_cast_refilled():
+    source = pinned()
+    sent = source.to(device(), torch.int32, non_blocking=True)
+    source.zero_()
+    settle(sent)
+
+
+@repaired(OVERWRITTEN, on="sim")
+def one_of_many_columns_refilled():
+    buffer = pinned(4, 100)
+    sent = [send(column) for column in buffer.t()]
+    buffer[1:3, 2].zero_()
+    assert sim.pending() == 97
+    settle(*sent)
+
+
+@repaired(OVERWRITTEN)
 def write_to_a_destination_is_lost():
     destination = pinned().copy_(on_device(1.0), non_blocking=True)
     settle(destination.fill_(7))
@@ -177,7 +258,7 @@ def source_written_through_a_new_array():
     refilled(lambda source: source.numpy().fill(0))
 
 
-@repaired(EXPORTED)
+@repaired(EXPORTED, is_silent=True)
 def source_written_through_an_earlier_array():
     source = pinned()
     array, destinations = source.numpy(), [on_device(0.0), on_device(0.0)]
@@ -189,7 +270,7 @@ def source_written_through_an_earlier_array():
     settle(sent, *destinations)
 
 
-@repaired(EXPORTED)
+@repaired(EXPORTED, on="sim mps", is_silent=True)
 def borrowed_source_refilled():
     array = np.full(N, 7, "float32")
     on_device()
@@ -275,7 +356,16 @@ def double_buffering_in_any_layout():
         settle(sent)
 
 
-@lookalike(OVERWRITTEN, simulated_only=True)
+@lookalike(OVERWRITTEN)
+def buffer_filled_and_sent_column_by_column():
+    buffer, sent = pinned(4, 100), []
+    for column in buffer.t():
+        sent.append(send(column.fill_(3)))
+    did_not_wait()
+    settle(*sent, value=3)
+
+
+@lookalike(OVERWRITTEN, on="sim")
 def ring_of_buffers_reused_after_their_events():
     ring, sent = [(pinned(), torch.Event(device())) for _ in range(12)], []
     for step in range(100):
@@ -288,12 +378,45 @@ def ring_of_buffers_reused_after_their_events():
         settle(tensor, value=step)
 
 
-@lookalike(OVERWRITTEN, simulated_only=True)
-def buffer_reused_after_a_blocking_readback():
-    buffer, other, loss = pinned(), pinned(), on_device()
-    sent = [send(other) for _ in range(10)] + [send(buffer)]
-    loss[0].item()
-    sent.append(send(other))
-    buffer.zero_()
+@lookalike(OVERWRITTEN)
+def buffer_reused_after_a_call_that_blocks():
+    loss, total = on_device(), torch.empty(N)
+    for block in (
+        lambda: loss[0].item(),
+        lambda: loss.to("cpu"),
+        lambda: total.copy_(loss),
+        lambda: total.to(device()),
+        lambda: torch.tensor([1.0], device=device()),
+        lambda: loss.nonzero(),
+    ):
+        buffer, other = pinned(), pinned()
+        sent = [send(other) for _ in range(10)] + [send(buffer)]
+        block()
+        sent.append(send(pinned()))
+        buffer.zero_()
+        did_not_wait()
+        settle(*sent)
+
+
+@lookalike(OVERWRITTEN, on="cuda xpu mps")
+def source_refilled_after_the_host_has_gathered_it():
+    source = pinned()
+    sent = send(source[::2])
+    source.zero_()
     did_not_wait()
-    settle(*sent)
+    settle(sent)
+
+
+@lookalike(OVERWRITTEN, on="xpu cuda")
+def pageable_source_refilled_after_it_was_staged():
+    source, destination = torch.full((N,), 7.0), on_device(0.0)
+    destination.copy_(source, non_blocking=True)
+    source.zero_()
+    settle(destination)
+
+
+@lookalike(EARLY, on="sim cuda")
+def cast_on_the_device_on_its_way_back():
+    returned = arriving().to(device(), torch.int32, non_blocking=True)
+    did_not_wait()
+    settle(returned)

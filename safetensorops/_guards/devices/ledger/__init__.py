@@ -1,28 +1,34 @@
-"""The process's record of asynchronous copies in flight, which holds their host memory."""
+"""The process's record of asynchronous work in flight, which holds the host memory of copies."""
 
 from __future__ import annotations
 
 import atexit
+import operator
 import os
 import sys
+from functools import reduce
 
 from safetensorops._checking.scanning import UNREADABLE
+from safetensorops._findings import settings
 from safetensorops._guards.devices.ledger.book import Ledger
-from safetensorops._guards.devices.ledger.cap import read_cap
-from safetensorops._hooks.positional import Trigger, watched
+from safetensorops._guards.devices.ledger.records import ARRIVING, LEAVING, SIDES
+from safetensorops._hooks.triggers import Argument, Trigger, nonempty, watched
 
-LEDGER = Ledger(read_cap())
+LEDGER = Ledger(settings.max_held_bytes())
 UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=True))
 
-
-def arriving(position: int = -1, keyword: str | None = None) -> Trigger:
-    """The storage of an argument is the destination of a copy in flight."""
-    return watched(LEDGER.destinations.addresses, position, keyword)
+BUSY = reduce(operator.or_, (nonempty(side.counts) for side in SIDES))
+"""Some work is in flight."""
 
 
-def in_flight(position: int = -1, keyword: str | None = None) -> Trigger:
+def arriving(*arguments: Argument) -> Trigger:
+    """The host storage of an argument is the destination of a copy in flight."""
+    return watched(ARRIVING.counts, *arguments)
+
+
+def in_flight(*arguments: Argument) -> Trigger:
     """It is at either end of one."""
-    return watched(LEDGER.sources.addresses, position, keyword) | arriving(position, keyword)
+    return watched(LEAVING.counts, *arguments) | arriving(*arguments)
 
 
 @atexit.register

@@ -1,41 +1,35 @@
-"""The limit on the memory that only the ledger keeps alive."""
+"""Which memory only the ledger keeps alive, and so counts towards its cap."""
 
 from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from safetensorops._compat import storages
-from safetensorops._findings import settings
-from safetensorops._guards.devices.ledger.records import Batch, Copy
+from safetensorops._guards.devices.ledger.records import Lane, Use
 
 
-def read_cap() -> int:
-    return settings.max_held_bytes()
-
-
-def find_orphans(batches: Iterable[Batch], among: Container[int] | None) -> list[tuple[int, list[Batch]]]:
-    """Per storage that only the ledger keeps alive, the oldest first: its size, and the batches that hold it."""
-    by_storage: defaultdict[int, list[Copy]] = defaultdict(list)
-    for batch in batches:
-        for entry in batch.entries:
-            if (among is None or entry[1] in among) and (copy := Copy(*entry, batch=batch)).is_held:
-                by_storage[copy.address].append(copy)
+def find_orphans(uses: Iterable[Use]) -> list[tuple[int, dict[Lane, int]]]:
+    """Per storage that only the ledger keeps alive, the oldest first: its size, and its last position in each lane."""
+    by_storage: defaultdict[int, list[Use]] = defaultdict(list)
+    for use in uses:
+        if use.is_held:
+            by_storage[use.span[1]].append(use)
     return [
-        (copies[0].storage.nbytes(), list(dict.fromkeys(copy.batch for copy in copies)))
+        (copies[0].entry[2].nbytes(), {copy.lane: copy.position for copy in copies})
         for copies in by_storage.values()
         if _is_orphan(copies)
     ]
 
 
-def _is_orphan(copies: list[Copy]) -> bool:
+def _is_orphan(copies: list[Use]) -> bool:
     """Whether nothing but these copies keeps their storage alive. True where the release cannot tell."""
-    users = storages.use_count(copies[0].storage)
+    users = storages.use_count(copies[0].entry[2])
     if users is None or not storages.OBJECTS_LAST:
         return True
-    owners = [copy for copy in copies if copy.owner is not None]
-    # Each copy refers to the object twice, from its entry too, and so does the argument of getrefcount once.
+    owners = [copy.entry for copy in copies if copy.entry[3] is not None]
+    # Each entry refers to the object once, and so does the argument of getrefcount.
     if owners:
-        return users == 2 and sys.getrefcount(owners[0].owner) <= 2 * len(owners) + 1
-    return users == 1 and sys.getrefcount(copies[0].storage) <= 2 * len(copies) + 1
+        return users == 2 and sys.getrefcount(owners[0][3]) <= len(owners) + 1
+    return users == 1 and sys.getrefcount(copies[0].entry[2]) <= len(copies) + 1

@@ -4,119 +4,131 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
-from types import CodeType
-from typing import Any
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.regions import Axes, Region
+from safetensorops._checking.regions import Region
+from safetensorops._compat import storages, streams
 from safetensorops._compat.streams import Backend, Event, Stream
 from safetensorops._findings import places
+from safetensorops._guards.devices.ledger.index import ON_DEVICES, Index
 from safetensorops._hooks import AddressSet
+from safetensorops._hooks.copies import Entry, Queue, Side, Span
 
-Entry = tuple["Index", int, int, int, Axes, Any, Tensor | None, CodeType | None, int]
-"""The positional fields of a Copy. Every copy makes one of these, which costs a fifth of what an object would."""
+LEAVING = Side(AddressSet(), is_on_host=True, is_written=False)
+ARRIVING = Side(AddressSet(), is_on_host=True, is_written=True)
+COPIED_FROM = Side(AddressSet(), is_on_host=False, is_written=False)
+COPIED_TO = Side(AddressSet(), is_on_host=False, is_written=True)
+KERNEL_READS = Side(AddressSet(), is_on_host=False, is_written=False)
+KERNEL_WRITES = Side(AddressSet(), is_on_host=False, is_written=True)
+SIDES = (LEAVING, ARRIVING, COPIED_FROM, COPIED_TO, KERNEL_READS, KERNEL_WRITES)
+
+_STALE_ROWS = 256
+
+
+def region_of(tensor: Tensor) -> Region:
+    """As a span has it."""
+    start, length, axes = Region.of(tensor)
+    return Region(start if tensor.is_cpu else start + streams.memory_address(tensor), length, axes)
+
+
+def span_of(side: Side, tensor: Tensor) -> Span:
+    return side, storages.address(tensor.untyped_storage()), *region_of(tensor)
 
 
 @dataclass(slots=True, eq=False)
-class Copy:
-    """The host end of one copy in flight."""
+class Mark:
+    """An event that follows the entries before the position `end`."""
 
-    index: Index
-    address: int
-    length: int
-    start: int
-    axes: Axes
-    storage: Any
-    """The storage, or a weak reference to it where torch itself keeps the memory from being reused."""
-    owner: Tensor | None
-    """A tensor whose death might unregister the memory."""
-    code: CodeType | None
-    instruction: int
-    _: KW_ONLY
-    batch: Batch
-    is_last: bool = False
+    end: int
+    event: Event | None
+    """None if the backend could not record one. The entries then count as finished."""
+    tight_from: int
+    """No other work lies between the event and the entries from this position on."""
+    is_awaited: bool = False
+
+
+class Lane(Queue):
+    """The unfinished work of one stream. The entries after the last mark are its open batch."""
+
+    def __init__(self, backend: Backend, stream: Stream) -> None:
+        super().__init__()
+        self.backend, self.stream = backend, stream
+        self.marks: deque[Mark] = deque()
+        self._index = Index(0)
 
     @property
-    def arrives(self) -> bool:
-        return self.index.arrives
+    def is_sealed(self) -> bool:
+        return not self.entries or (bool(self.marks) and self.marks[-1].end == self.count)
+
+    def host_uses(self, since: int = 0, among: Container[int] | None = None) -> Iterator[Use]:
+        """In order, from a position on, and maybe only on the storages with certain addresses."""
+        first = max(since, self.released)
+        for position, entry in enumerate(self.entries[first - self.released :], first):
+            if (span := entry[0]) is not None and (among is None or span[1] in among):
+                yield Use(self, position, entry, span)
+
+    def uses_near(self, address: int, region: Region, since: int) -> Iterator[Use]:
+        """Those that may meet a region of a host storage, or of ON_DEVICES, from a position on."""
+        if max(since, self.released) >= self.count:
+            return
+        for position in self._indexed().near(address, region):
+            if position >= max(since, self.released):
+                entry = self.entries[position - self.released]
+                if span := entry[1] if address == ON_DEVICES else entry[0]:
+                    yield Use(self, position, entry, span)
+
+    def _indexed(self) -> Index:
+        """Most programs never search, so entries are indexed only now."""
+        if self.released - self._index.start > len(self.entries) + _STALE_ROWS:
+            self._index = Index(self.released)
+        index = self._index
+        for position in range(max(index.end, self.released), self.count):
+            for span in filter(None, self.entries[position - self.released][:2]):
+                index.add(span, position)
+            index.end = position + 1
+        return index
+
+
+class Use(NamedTuple):
+    """One end of a copy in flight, or an operand of a queued kernel."""
+
+    lane: Lane
+    position: int
+    entry: Entry
+    span: Span
+
+    @property
+    def side(self) -> Side:
+        return self.span[0]
 
     @property
     def region(self) -> Region:
-        return Region(self.start, self.length, self.axes)
+        return Region(*self.span[2:])
+
+    @property
+    def is_finished(self) -> bool:
+        return self.position < self.lane.released
 
     @property
     def is_held(self) -> bool:
-        return not isinstance(self.storage, weakref.ref)
+        """It is not where torch itself keeps the host memory from being reused."""
+        return not isinstance(self.entry[2], weakref.ref)
 
     @property
     def is_stale(self) -> bool:
-        """Its storage has died, and another may have the address."""
-        return not self.is_held and self.storage() is None
+        """Its host storage has died, and another may have the address."""
+        return self.side.is_on_host and not self.is_held and self.entry[2]() is None
 
     @property
     def is_surely_pending(self) -> bool:
         """To be asked just after a poll: an event that directly follows it is pending, or one that precedes it."""
-        sealed = self.batch.lane.sealed
-        return (self.batch.is_tight and self.is_last) or (bool(sealed) and sealed[0] is not self.batch)
+        return bool(self.lane.marks) and self.position >= self.lane.marks[0].tight_from
 
     @property
     def place(self) -> str | None:
-        """The user's line that started the copy, as "file:line"."""
-        return places.spell(self.code, self.instruction)
-
-
-class Index:
-    """The host storages of the copies in one direction, and how many copies use each."""
-
-    __slots__ = ("addresses", "arrives", "counts")
-
-    def __init__(self, *, arrives: bool) -> None:
-        self.arrives = arrives
-        self.counts: dict[int, int] = {}
-        self.addresses = AddressSet()  # the same keys, for triggers to see
-
-    def find(self, address: int, start: int, stop: int, batches: Iterable[Batch]) -> Iterator[Copy]:
-        """The copies on one storage, less those that plainly lie outside a range of its bytes."""
-        left = self.counts.get(address, 0)
-        for batch in batches:
-            if not left:
-                return
-            for entry in batch.entries:
-                if entry[1] == address and entry[0] is self:
-                    left -= 1
-                    length, offset, axes = entry[2:5]
-                    if offset < stop and (axes or start <= offset + length):
-                        yield Copy(*entry, batch=batch, is_last=entry is batch.entries[-1])
-
-
-class Batch:
-    """Consecutive copies on one stream, which one event covers once the batch is sealed."""
-
-    __slots__ = ("entries", "event", "is_tight", "lane", "number")
-
-    def __init__(self, lane: Lane, number: int) -> None:
-        self.lane, self.number = lane, number
-        self.entries: list[Entry] = []  # emptied on release
-        self.event: Event = None
-        self.is_tight = False  # whether the event directly follows the last copy
-
-
-class Lane:
-    """The unfinished batches of one stream."""
-
-    __slots__ = ("backend", "open", "room", "sealed", "stream")
-
-    def __init__(self, backend: Backend, stream: Stream) -> None:
-        self.backend, self.stream = backend, stream
-        self.sealed: deque[Batch] = deque()
-        self.open = Batch(self, 0)
-        self.room = 0  # bytes that the open batch may still take
-
-    def close(self) -> Batch:
-        batch, self.open = self.open, Batch(self, self.open.number + 1)
-        self.sealed.append(batch)
-        self.room = 0
-        return batch
+        """The user's line that queued the work, as "file:line"."""
+        return places.spell(*self.entry[4:])

@@ -1,0 +1,76 @@
+"""How each accelerator's copies really behave, as read from torch's source."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from safetensorops._compat.switches import unobserved
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The defaults are for an unknown backend: it protects nothing, and does all its work in the stream's order."""
+
+    stages_pageable_uploads: bool = False
+    blocks_pageable_downloads: bool = False
+    delays_pinned_reuse: bool = False
+    """Its copies tell torch's pinned allocator not to reuse a block before they have run."""
+    gathers_on_host: bool = False
+    """A source that no single memcpy can send is first made contiguous."""
+    casts_blocking_on_host: bool = False
+    casts_non_blocking_on_host: bool = False
+    can_query_streams: bool = True
+
+    def reads_at_once(self, source: Tensor, destination: Tensor, *, non_blocking: bool) -> bool:
+        """Whether an upload reads its source during the call, and so ahead of all that is queued on the stream."""
+        casts = source.dtype is not destination.dtype
+        if casts and (self.casts_non_blocking_on_host if non_blocking else self.casts_blocking_on_host):
+            return True
+        if self.gathers_on_host and not _is_one_block(source, destination, casts):
+            return True
+        return self.stages_pageable_uploads and non_blocking and not is_pinned(source)
+
+    def fills_at_once(self, destination: Tensor) -> bool:
+        """Whether a download has finished when the call returns, whatever its flag says."""
+        return self.blocks_pageable_downloads and not is_pinned(destination)
+
+
+TRAITS = {
+    "cuda": Traits(
+        stages_pageable_uploads=True,
+        blocks_pageable_downloads=True,
+        delays_pinned_reuse=True,
+        gathers_on_host=True,
+        casts_blocking_on_host=True,
+    ),
+    "xpu": Traits(
+        stages_pageable_uploads=True,
+        delays_pinned_reuse=True,
+        gathers_on_host=True,
+        casts_blocking_on_host=True,
+        casts_non_blocking_on_host=True,
+    ),
+    "mps": Traits(
+        gathers_on_host=True, casts_blocking_on_host=True, casts_non_blocking_on_host=True, can_query_streams=False
+    ),
+}
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    with unobserved():
+        return tensor.is_pinned()
+
+
+def _is_one_block(source: Tensor, destination: Tensor, casts: bool) -> bool:
+    if source.is_contiguous():
+        return source.numel() == destination.numel()  # or it is broadcast
+    if casts or (source.shape, source.stride()) != (destination.shape, destination.stride()):
+        return False
+    elements = 1
+    for stride, size in sorted(zip(source.stride(), source.shape, strict=True)):
+        if size != 1 and stride != elements:
+            return False
+        elements *= size
+    return True
