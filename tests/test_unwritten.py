@@ -58,6 +58,12 @@ def test_a_tie_that_to_empty_has_broken():
     assert named() == [("Sequential.1.weight", 1)]
 
 
+def test_a_row_from_the_middle_of_a_table():
+    safetensorops.install()
+    emptied(nn.Embedding, 900, 4).weight[400].sum()
+    assert named() == [("Embedding.weight", 1)]
+
+
 def test_running_statistics_that_were_left_out():
     safetensorops.install()
     norm = emptied(nn.BatchNorm1d, 4).eval()

@@ -15,6 +15,9 @@ from safetensorops._compat import private
 FACTORIES = "empty empty_like empty_strided new_empty new_empty_strided"
 NEWER_FACTORIES = "empty_permuted"
 
+FILLERS = "zero_ fill_ normal_ uniform_ random_ exponential_"
+"""They overwrite their first argument, and nearly always follow a factory."""
+
 CASTS = "to _to_copy type_as as_tensor clone contiguous pin_memory _pin_memory"
 """Their result is a copy of `self`."""
 
@@ -26,7 +29,10 @@ _CARRIERS = f"""
     diagonal_scatter as_strided_scatter
 """
 _CARRYING = frozenset(f"aten::{name}" for name in _CARRIERS.split())
-_SCRATCH = {"aten::bernoulli": "self", "aten::rrelu_with_noise": "noise", "aten::rrelu_with_noise_": "noise"}
+_SCRATCH = {
+    **dict.fromkeys(("aten::bernoulli", "aten::apply_", "aten::map_", "aten::map2_"), "self"),
+    **dict.fromkeys(("aten::rrelu_with_noise", "aten::rrelu_with_noise_"), "noise"),
+}
 
 _dispatch_modes = private.optional("torch._C._len_torch_dispatch_stack", int)
 _function_modes = private.optional("torch.overrides._get_current_function_mode_stack", list)
@@ -56,7 +62,7 @@ def only_carries(operator: str, arguments: Mapping[str, Any]) -> bool:
 
 
 def ignored_operand(operator: str, arguments: Mapping[str, Any]) -> Any:
-    """One whose values make no difference to this call."""
+    """One whose values may make no difference to this call."""
     beta = arguments.get("beta")
     is_dropped = (isinstance(beta, (int, float)) and beta == 0) or arguments.get("include_self") is False
     return arguments.get("self" if is_dropped else _SCRATCH.get(operator, ""))

@@ -120,6 +120,7 @@ def operands_whose_values_are_ignored():
     holds(torch.where(ones > 0, ones, torch.empty(2, 2)), ones)
     holds(torch.bernoulli(torch.empty(2), 1.0), ones[0])
     holds(torch.add(ones, ones, out=torch.empty(2, 2)), ones * 2)
+    holds(torch.empty(2).apply_(lambda _: 1), ones[0])
     holds(F.pad(torch.empty(2), (0, 1))[2:], [0])
 
 

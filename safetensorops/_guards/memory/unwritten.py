@@ -15,9 +15,10 @@ from torch import Tensor, UntypedStorage, nn
 
 from safetensorops._checking import causes
 from safetensorops._checking.call import Call, tensors_in
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule, aten
+from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
 from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import callables, fresh_memory
+from safetensorops._compat.switches import without_torch_function
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import places
 from safetensorops._findings.interruptions import tolerating
@@ -75,12 +76,13 @@ UNWRITTEN_MEMORY = Rule(
 )
 
 
-@UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), by_release=True)
-@UNWRITTEN_MEMORY.after(*aten(fresh_memory.FACTORIES))
-def watch_result(call: Call, result: Any, /) -> None:
-    # On a device, kernels from extensions fill such tensors all the time, and nothing could confirm that they had not.
-    if (tensor := _made_by(call, result)) is not None and tensor.is_cpu:
-        _watch(tensor)
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), bare=True, by_release=True)
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.FACTORIES), bare=True)
+def watch_result(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    with without_torch_function():
+        # On a device, extensions fill such tensors all the time, and nothing could confirm that they had not.
+        if (tensor := _made_by(args, kwargs, result)) is not None and tensor.is_cpu:
+            _watch(tensor)
 
 
 # Memory is stamped where it is made, not when to_empty() ends: by then a module's own _apply may have filled it.
@@ -88,7 +90,7 @@ def watch_result(call: Call, result: Any, /) -> None:
 @UNWRITTEN_MEMORY.after(*aten("empty_like"), when=nonempty(_emptying))
 def watch_emptied(call: Call, result: Any, /) -> None:
     made = _emptying.get(threading.get_ident())
-    if made is not None and (tensor := _made_by(call, result)) is not None:
+    if made is not None and (tensor := _made_by(call.args, call.kwargs, result)) is not None:
         _watch(tensor)
         made.append(tensor.untyped_storage())
 
@@ -115,10 +117,11 @@ def name_emptied(module: nn.Module, /, *_: Any, **__: Any) -> Followup | None:
     return Followup(after=finish, failed=finish)
 
 
-def _made_by(call: Call, result: Any) -> Tensor | None:
-    if not isinstance(result, Tensor) or "out" in call.kwargs or not fresh_memory.is_left_undefined():
+def _made_by(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Tensor | None:
+    if not isinstance(result, Tensor) or kwargs.get("out") is not None or not fresh_memory.is_left_undefined():
         return None
-    if any(fresh_memory.local_part(model) is None for model in call.tensors()):
+    model = args[0] if args else kwargs.get("input")
+    if isinstance(model, Tensor) and fresh_memory.local_part(model) is None:
         return None
     tensor = fresh_memory.local_part(result)
     storage = storage_of(tensor)
@@ -136,13 +139,22 @@ def _watch(tensor: Tensor) -> None:
     _fresh.put(storage, _Note(_Origin(causes.now()), stamp))
 
 
-@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses))
-def check_parameters(call: Call, /) -> Followup | None:
-    return None if UNWRITTEN_MEMORY.is_on() else check_use(call)
+@UNWRITTEN_PARAMETER.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), bare=True)
+@UNWRITTEN_MEMORY.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), bare=True)
+def note_filling(args: tuple[Any, ...], kwargs: dict[str, Any], _: None) -> None:
+    with without_torch_function():
+        _release(args[0] if args else kwargs.get("input", kwargs.get("self")))
 
 
-@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses))
-def check_use(call: Call, /) -> Followup | None:
+@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses), remembers=True)
+def check_parameters(call: Call, /) -> Any:
+    return ASK_AGAIN if UNWRITTEN_MEMORY.is_on() and not _only_fills(call) else check_use(call)
+
+
+@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses), remembers=True)
+def check_use(call: Call, /) -> Any:
+    if _only_fills(call):
+        return None  # remembered, so that note_filling alone runs from now on
     followup = None
     if fresh_memory.only_carries(call.operator, call.arguments):
         followup = _follow_copy(call)
@@ -150,7 +162,11 @@ def check_use(call: Call, /) -> Followup | None:
         _object_to(call)
     for tensor in call.writes:
         _release(tensor)
-    return followup
+    return followup or ASK_AGAIN
+
+
+def _only_fills(call: Call) -> bool:
+    return call.operator.removeprefix("aten::") in fresh_memory.FILLERS.split() and len(call.tensors()) == 1
 
 
 _POINTER_LEAVES = (*callables.POINTER_USERS, *callables.DLPACK_EXPORTS)
@@ -170,8 +186,7 @@ def _object_to(call: Call) -> None:
     used = [tensor for tensor in call.reads if _find(tensor) and not any(tensor is each for each in ignored)]
     if not used or fresh_memory.is_being_printed():
         return
-    notes = filter(None, map(_note_if_unwritten, used))
-    origins = [note.origin for note in notes if note.origin.name is not None or _counts_without_a_name(call, note)]
+    origins = [note.origin for each in used if (note := _note_if_unwritten(each)) and _is_sure(call, each, note)]
     if origins:
         names = dict.fromkeys(origin.name for origin in origins if origin.name is not None)
         message = f"nothing has written {' or '.join(names) or 'an operand'} since it was made empty"
@@ -186,10 +201,14 @@ def _object_to(call: Call) -> None:
         _release(tensor)
 
 
-def _counts_without_a_name(call: Call, note: _Note) -> bool:
-    """Other libraries' operators take scratch memory, and an index may pick just what was written unseen."""
-    may_miss_stamp = call.is_selective and not call.writes and not (note.stamp and note.stamp.is_whole)
-    return UNWRITTEN_MEMORY.is_on() and call.operator.startswith("aten::") and not may_miss_stamp
+def _is_sure(call: Call, tensor: Tensor, note: _Note) -> bool:
+    """A parameter is loaded whole. Other memory may be an extension's scratch, or have been filled unseen in part."""
+    if note.origin.name is not None:
+        return True
+    if note.stamp is None or not UNWRITTEN_MEMORY.is_on() or not call.operator.startswith("aten::"):
+        return False
+    picks_elements = call.is_selective and not call.writes
+    return note.stamp.is_whole or (note.stamp.reaches(tensor) and not picks_elements)
 
 
 def _follow_copy(call: Call) -> Followup | None:
@@ -220,7 +239,7 @@ def _note_if_unwritten(tensor: Tensor) -> _Note | None:
     with tolerating(RuntimeError):  # the storage has been marked as freed
         is_intact = not fresh_memory.has_been_versioned(tensor) if stamp is None else stamp.is_on(storage)
         if is_intact and not origin.is_told:
-            return found[1] if stamp is None or stamp.reaches(tensor) else None
+            return found[1]
     _fresh.discard(storage)
     return None
 
@@ -230,6 +249,6 @@ def _find(tensor: Any) -> tuple[UntypedStorage, _Note] | None:
     return None if storage is None or (note := _fresh.get(storage)) is None else (storage, note)
 
 
-def _release(tensor: Tensor) -> None:
+def _release(tensor: Any) -> None:
     if (storage := storage_of(tensor)) is not None:
         _fresh.discard(storage)
