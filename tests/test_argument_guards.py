@@ -49,9 +49,10 @@ ORDINARY = {
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ORDINARY)
-def test_ordinary_call_runs_no_check(name):
+def test_ordinary_call_runs_no_check_the_second_time(name):
     call, modules = ORDINARY[name](), set()
     with safetensorops.guard():
+        call()
         sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
         try:
             call()

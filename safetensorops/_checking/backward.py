@@ -5,9 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from safetensorops._checking.call import Call
 from safetensorops._checking.causes import here
 from safetensorops._checking.rule import Rule
+from safetensorops._compat.autograd import running_backward_pass
 from safetensorops._compat.tensors import is_real, layers_of
+
+_told_in_pass: dict[str, int] = {}
+"""Per rule, the last backward pass in which a hook on a node has reported."""
+
+
+def is_backward(call: Call) -> bool:
+    """Whether it is an operator of backward, which compiled graphs call without any node that a hook could be on."""
+    return call.operator.endswith("_backward")
+
+
+def was_told_by_node(rule: Rule) -> bool:
+    return _told_in_pass.get(rule.name, -1) == running_backward_pass() != -1
 
 
 def has_backward(result: Any) -> bool:
@@ -29,6 +43,7 @@ def check_before_backward(rule: Rule, result: Any, find_fault: Callable[[], str 
     def check(gradients: tuple[Any, ...]) -> None:
         if any(gradient is not None for gradient in gradients) and (fault := find_fault()) is not None:
             rule.report(fault, cause=cause)
+            _told_in_pass[rule.name] = running_backward_pass()
 
     for node in nodes:
         node.register_prehook(rule.deferred(check))

@@ -167,7 +167,7 @@ class Binder:
         self._signatures = [_Signature(schema, route.style) for schema in self.schemas]
 
     def select(self, arguments: tuple[Argument, ...]) -> Selector:
-        """Where these may be found in a call of any overload."""
+        """Where these may be found in a call of any overload; or of one, for a name such as "Tensor.repeats"."""
         if ANY_ARGUMENT in arguments:
             return EVERYTHING
         positions, keywords = set[int](), set[str]()
@@ -176,7 +176,11 @@ class Binder:
                 is_named = name in arguments or (
                     TWINS.get(name) in arguments and TWINS[name] not in signature.parameters
                 )
-                if is_named or not parameter.roles.isdisjoint(arguments):
+                if (
+                    is_named
+                    or f"{signature.schema.overload}.{name}" in arguments
+                    or not parameter.roles.isdisjoint(arguments)
+                ):
                     its_positions, its_keywords = signature.places_of(name)
                     positions.update(its_positions)
                     keywords.update(its_keywords)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking import causes
-from safetensorops._checking.backward import refuse_backward
+from safetensorops._checking.backward import is_backward, refuse_backward, was_told_by_node
 from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.parameters import Parameters
 from safetensorops._checking.rule import ASK_AGAIN, Fault, Followup, Guard, Repair, Rule
@@ -96,8 +96,10 @@ def _act(rule: Rule, reporter: Rule, remedy: str, call: Call, answer: Any) -> An
     if isinstance(fault, Repair):
         reporter.repaired(fault.message, remedy=fault.remedy or remedy)
         return Followup(*call.replacing(**fault.arguments))
-    if fault.in_backward:
+    if fault.in_backward and not is_backward(call):
         return Followup(after=lambda result: refuse_backward(rule, tensors_in([result])[0], fault.message))
+    if fault.in_backward and was_told_by_node(rule):
+        return ASK_AGAIN
     if rule.name in _told_before_first_run and not rule.refuses() and places.is_in_graph():
         _told_before_first_run.discard(rule.name)
         rule.count_as_told(is_repair=False)

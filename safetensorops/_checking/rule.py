@@ -63,7 +63,7 @@ class Fault(NamedTuple):
     remedy: str | None = None
     error: type[UnsafeOperationError] = UnsafeOperationError
     in_backward: bool = False
-    """Forward is sound, so the objection comes only if backward reaches the result."""
+    """Forward is sound, so the objection comes only if backward reaches the result, or calls its operator."""
 
 
 class Repair(NamedTuple):

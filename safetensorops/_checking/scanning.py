@@ -7,18 +7,19 @@ tensors, and the strict `device-values` for all others.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from safetensorops._checking.geometry import bytes_needed
-from safetensorops._checking.rule import Check, Rule
-from safetensorops._compat.tensors import storage_of, unobserved
-from safetensorops._findings import context
+from safetensorops._checking.rule import Rule
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import storage_of
+from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks import AddressSet
-from safetensorops._hooks.positional import on_device, on_host
-from safetensorops._hooks.triggers import ALWAYS, Trigger
+
+Result = TypeVar("Result")
 
 READING_DEVICES = AddressSet()
 """Has a member, for triggers to see, while `device-values` is on."""
@@ -42,16 +43,6 @@ UNREADABLE: list[Callable[[Tensor], object]] = []
 """What the guards of memory and copies know: tests for a tensor whose values are gone, or have yet to arrive."""
 
 
-def reads_values(rule: Rule, *targets: str, of: tuple[int, str], when: Trigger = ALWAYS) -> Callable[[Check], Check]:
-    """Declare a check that reads the argument `of` before the call. `when` filters the calls on the host."""
-
-    def register(check: Check) -> Check:
-        rule.before(*targets, when=on_host(*of) & when)(check)
-        return DEVICE_VALUES.before(*targets, when=on_device(*of))(check)
-
-    return register
-
-
 def can_scan(value: Any) -> bool:
     """Whether this is an ordinary tensor whose values it is safe to look at."""
     if storage_of(value) is None or bytes_needed(value) > value.untyped_storage().nbytes():
@@ -61,16 +52,15 @@ def can_scan(value: Any) -> bool:
     return not (value.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def may_read(rule: Rule, value: Any) -> bool:
-    """Whether a check of `rule` can look at the values of this tensor, and the tier allows it to."""
-    if not can_scan(value):
-        return False
-    return value.is_cpu or all(context.policy_of(each.name) != "off" for each in (rule, DEVICE_VALUES))
+def can_scan_on_host(value: Any) -> bool:
+    return can_scan(value) and value.is_cpu
 
 
-def report(rule: Rule, tensor: Tensor, message: str, **options: Any) -> None:
-    """Object to the values of `tensor`, under the rule that covers its device."""
-    (rule if tensor.is_cpu else DEVICE_VALUES).report(message, **{"remedy": rule.remedy, **options})
+def attempt(operation: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
+    """None if torch rejects the operands, as it is about to do for the user's call too."""
+    with tolerating(RuntimeError, TypeError, IndexError), unobserved():
+        return operation(*args, **kwargs)
+    return None
 
 
 def first(mask: Tensor) -> tuple[int, ...] | None:

@@ -17,6 +17,8 @@ Node = Any
 RUN_BACKWARD = "torch._C._ImperativeEngine.run_backward"
 
 current_node: Callable[[], Node] = private.needed("torch._C._current_autograd_node")
+running_backward_pass: Callable[[], int] = private.optional("torch._C._current_graph_task_id", lambda: -1)
+"""A number of its own for each; -1 outside any."""
 next_sequence_number: Callable[[], int] = private.needed("torch._C._autograd._get_sequence_nr")
 """The nodes that this thread has made so far have lower ones. Each thread counts for itself."""
 

@@ -70,6 +70,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def coordinates_of(tensor: Tensor) -> Tensor:
+    """The indices of a COO tensor, coalesced or not."""
+    return tensor._indices()
+
+
 def view_count(tensor: Tensor) -> int:
     """At most how many views have this tensor as their base."""
     return tensor._use_count() - 1 if hasattr(tensor, "_use_count") else 0

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, tensor
 
-from safetensorops._compat import kernels
+from safetensorops._guards.operators import division
 from tests.cases import holds, lookalike, refused, repaired
 
 NAN, INF = float("nan"), float("inf")
@@ -169,12 +169,12 @@ def window_whose_sum_is_the_lowest():
     F.avg_pool3d(torch.full((1, 1, 1, 2), LOWEST // 2), (1, 1, 2), divisor_override=-1)
 
 
-@refused("division-overflow", needs=kernels.FLOOR_DIVISION_TRAPS)
+@refused("division-overflow", needs=division.FLOOR_DIVISION_TRAPS)
 def floor_division_operator():
     tensor([LOWEST]) // -1
 
 
-@refused("division-overflow", needs=kernels.REMAINDER_TRAPS)
+@refused("division-overflow", needs=division.REMAINDER_TRAPS)
 def remainder_operator():
     tensor([LOWEST]) % tensor([-1])
 

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import storage_of
-from safetensorops._hooks.positional import sizes_differ
 
 ATTENTION_SHAPES = Rule(
     "attention-shapes",
@@ -20,11 +15,11 @@ ATTENTION_SHAPES = Rule(
 )
 
 
-@ATTENTION_SHAPES.before(*kernels.ATTENTION, when=sizes_differ((1, "key"), (2, "value"), -2))
-def check_lengths(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> None:
-    if any(storage_of(each) is None or each.dim() < 2 or not each.numel() for each in (query, key, value)):
-        return
-    if key.size(-2) != value.size(-2):
-        ATTENTION_SHAPES.report(
+@ATTENTION_SHAPES.requires("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention")
+@ATTENTION_SHAPES.requires("aten::_scaled_dot_product_flash_attention_for_cpu", by_release=True)
+def check_lengths(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    if all(each.dim() > 1 and each.numel() for each in (query, key, value)) and key.size(-2) != value.size(-2):
+        return (
             f"key {tuple(key.shape)} has {key.size(-2)} positions, but value {tuple(value.shape)} has {value.size(-2)}"
         )
+    return None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import threading
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking.access import tensors_in
-from safetensorops._checking.rule import Followup, Rule
+from safetensorops import _hooks
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import Rule, aten
 from safetensorops._compat.switches import is_cpu_autocast_on, is_onednn_enabled, set_onednn_enabled
 from safetensorops._compat.tensors import inside_functional, is_functional
 
@@ -41,47 +42,44 @@ BF16_MATMUL = Rule(
 )
 
 
-@FUNCTIONAL_RESIZE.before("torch.Tensor.resize_", "torch.Tensor.resize_as_")
-def hold_inner_tensor(tensor: Tensor, /, *_: Any, **__: Any) -> Followup | None:
-    if not is_functional(tensor):
-        return None
-    held = [inside_functional(tensor)]
-    return Followup(after=lambda _: held.clear(), failed=lambda _: held.clear())
+@FUNCTIONAL_RESIZE.before(*aten("resize_ resize_as_"))
+def hold_inner_tensor(input: Tensor) -> None:
+    if is_functional(input):
+        _hooks.at_end([inside_functional(input)].clear)
 
 
 class _OneDnnPause:
     """The switch is global, so the last product to end is the one to restore it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._products = 0
-        self._was_enabled = True
+        self._lock = threading.RLock()  # a signal handler may multiply too
+        self._products: set[Call] = set()
+        self._was_enabled = False
 
-    def begin(self) -> None:
+    def begin(self, product: Call) -> None:
         with self._lock:
-            if self._products == 0:
-                self._was_enabled = is_onednn_enabled()
+            self._products.add(product)
+            if is_onednn_enabled():
+                self._was_enabled = True
                 set_onednn_enabled(False)
-            self._products += 1
 
-    def end(self, _: object) -> None:
+    def end(self, product: Call) -> None:
+        """Harmless to repeat, and after a `begin` that was cut short."""
         with self._lock:
-            self._products -= 1
-            if self._products == 0:
-                set_onednn_enabled(self._was_enabled)
+            self._products.discard(product)
+            if self._was_enabled and not self._products:
+                set_onednn_enabled(True)
+                self._was_enabled = False
 
 
 _pause = _OneDnnPause()
-_PRODUCTS = "matmul mm bmm mv dot addmm addbmm baddbmm addmv".split()
 
 
 @BF16_MATMUL.before(
-    *(f"torch.{name}" for name in (*_PRODUCTS, "einsum", "tensordot", "nn.functional.linear", "linalg.matmul")),
-    *(f"torch.Tensor.{name}" for name in (*_PRODUCTS, "__matmul__", "addmm_", "addbmm_", "baddbmm_", "addmv_")),
+    *aten("matmul linalg_matmul mm bmm mv dot einsum tensordot linear"),
+    *aten("addmm addmm_ addbmm addbmm_ baddbmm baddbmm_ addmv addmv_"),
 )
-def avoid_onednn(*args: Any, **kwargs: Any) -> Followup | None:
-    operands = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.is_cpu]
-    if not operands or not (is_cpu_autocast_on() or any(t.dtype is torch.bfloat16 for t in operands)):
-        return None
-    _pause.begin()
-    return Followup(after=_pause.end, failed=_pause.end)
+def avoid_onednn(call: Call, /) -> None:
+    is_affected = (each.is_cpu and (each.dtype is torch.bfloat16 or is_cpu_autocast_on()) for each in call.tensors())
+    if any(is_affected) and _hooks.at_end(partial(_pause.end, call)):
+        _pause.begin(call)

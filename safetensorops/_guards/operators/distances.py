@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
-from safetensorops._checking.backward import has_backward, refuse_backward
-from safetensorops._checking.rule import Rule
-from safetensorops._hooks.positional import is_empty
+from safetensorops._checking.rule import Fault, Rule
 
 EMPTY_PDIST = Rule(
     "empty-pdist",
@@ -18,8 +14,9 @@ EMPTY_PDIST = Rule(
 )
 
 
-@EMPTY_PDIST.after("torch.pdist", when=is_empty(0, "input"))
-def check_points(result: Tensor, input: Tensor, p: Any = 2) -> None:
+@EMPTY_PDIST.requires("aten::pdist", "aten::_pdist_forward", "aten::_pdist_backward")
+def check_points(input: Tensor, p: float) -> Fault | None:
     # For p = 0 the gradient is zero, and the kernel returns at once.
-    if has_backward(result) and input.is_cpu and input.size(0) == 0 and input.size(1) > 0 and p != 0:
-        refuse_backward(EMPTY_PDIST, result, f"in forward, the input {tuple(input.shape)} had no rows")
+    if input.is_cpu and input.dim() == 2 and input.size(0) == 0 and input.size(1) > 0 and p != 0:
+        return Fault(f"in forward, the input {tuple(input.shape)} had no rows", in_backward=True)
+    return None

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from safetensorops._checking.call import Call
 from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import can_scan
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import is_real, unobserved
-from safetensorops._hooks.positional import holds_outside, is_text, outside
+from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.scanning import attempt, can_scan_on_host
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_real
+from safetensorops._guards.operators.windows import axes_of
+from safetensorops._hooks.triggers import NEVER, holds_outside, is_text
 
 DIVISION_OVERFLOW = Rule(
     "division-overflow",
@@ -24,61 +25,67 @@ DIVISION_OVERFLOW = Rule(
     remedy="mask or clamp the lowest value first, or divide in a wider type",
 )
 
+# Whether the lowest integer and -1 kill the process cannot be probed from inside it.
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+REMAINDER_TRAPS, FLOOR_DIVISION_TRAPS = _RELEASE < (2, 10), _RELEASE < (2, 13)
 
-def _spellings(*names: str) -> list[str]:
-    return [path for name in names for path in (f"torch.{name}", f"torch.Tensor.{name}", f"torch.Tensor.{name}_")]
-
-
-_TRAPPING_MODES = ("trunc", "floor") if kernels.FLOOR_DIVISION_TRAPS else ("trunc",)
-_TRAPPING_FUNCTIONS = []
-if kernels.FLOOR_DIVISION_TRAPS:
-    _TRAPPING_FUNCTIONS += [*_spellings("floor_divide"), "torch.Tensor.__ifloordiv__"]
-if kernels.REMAINDER_TRAPS:
-    _TRAPPING_FUNCTIONS += [*_spellings("remainder", "fmod"), "torch.Tensor.__mod__", "torch.Tensor.__imod__"]
-
+_TRAPS = is_text("rounding_mode", "trunc") | (is_text("rounding_mode", "floor") if FLOOR_DIVISION_TRAPS else NEVER)
 # A divisor beyond 32 bits can become -1 when it is converted to the type of the dividend.
-_MAY_BE_MINUS_ONE = holds_outside(1, "other", 0, INT32_MAX)
+_MAY_BE_MINUS_ONE = holds_outside("other", 0, INT32_MAX)
 
 
-def _guard_rounding_mode(mode: str) -> None:
-    @DIVISION_OVERFLOW.before(*_spellings("div", "divide"), when=is_text(-1, "rounding_mode", mode) & _MAY_BE_MINUS_ONE)
-    def check_rounded_division(input: Any, other: Any, *, rounding_mode: Any = None, **_: Any) -> None:
-        if rounding_mode == mode:
-            check_division(input, other)
+def _and_in_place(*names: str) -> list[str]:
+    return [f"aten::{name}{suffix}" for name in names for suffix in ("", "_")]
 
 
-def check_division(input: Any, other: Any, **_: Any) -> None:
-    dividend, divisor = _operand(input), _operand(other)
-    if dividend is None or divisor is None:
-        return
+# Devices do not trap, so these read values on the host only, in either tier.
+@DIVISION_OVERFLOW.requires(
+    *_and_in_place("div", "divide"), when=_TRAPS & _MAY_BE_MINUS_ONE, remembers=False, any_layout=True
+)
+def check_rounded_division(input: Any, other: Any, rounding_mode: str | None) -> str | None:
+    traps = rounding_mode == "trunc" or (rounding_mode == "floor" and FLOOR_DIVISION_TRAPS)
+    return check_division(input, other) if traps else None
+
+
+def check_division(input: Any, other: Any) -> str | None:
     with unobserved():
-        dtype = torch.result_type(dividend, divisor)
-        if dtype not in (torch.int32, torch.int64):
-            return
+        dividend, divisor = _operand(input), _operand(other)
+        if dividend is None or divisor is None:
+            return None
+        if (dtype := torch.result_type(dividend, divisor)) not in (torch.int32, torch.int64):
+            return None
         is_minus_one = torch.as_tensor(divisor, device="cpu").to(dtype) == -1
         if not is_minus_one.any():
-            return
+            return None
         lowest = torch.iinfo(dtype).min
-        is_lowest = torch.as_tensor(dividend, device="cpu").to(dtype) == lowest
-        overflows = _attempt(torch.logical_and, is_lowest, is_minus_one)
-        if overflows is not None and overflows.any():
-            DIVISION_OVERFLOW.report(f"{lowest} divided by -1 does not fit in {dtype}")
+        overflows = attempt(
+            torch.logical_and, torch.as_tensor(dividend, device="cpu").to(dtype) == lowest, is_minus_one
+        )
+        return f"{lowest} divided by -1 does not fit in {dtype}" if overflows is not None and overflows.any() else None
 
 
-@DIVISION_OVERFLOW.before(*_spellings("lcm"), when=holds_outside(0, "input", -INT32_MAX, INT64_MAX))
-def check_common_multiple(input: Tensor, other: Tensor, **_: Any) -> None:
+for _names, _traps in ((["floor_divide"], FLOOR_DIVISION_TRAPS), (["remainder", "fmod"], REMAINDER_TRAPS)):
+    if _traps:
+        DIVISION_OVERFLOW.requires(*_and_in_place(*_names), when=_MAY_BE_MINUS_ONE, remembers=False, any_layout=True)(
+            check_division
+        )
+
+
+@DIVISION_OVERFLOW.requires(*_and_in_place("lcm"), when=holds_outside("self", -INT32_MAX, INT64_MAX), remembers=False)
+def check_common_multiple(input: Tensor, other: Tensor) -> str | None:
     # Torch divides the input by the gcd, which for the lowest integer can come out as -1.
-    if all(can_scan(each) and each.is_cpu for each in (input, other)):
-        check_division(input, _attempt(torch.gcd, input, other))
+    is_readable = can_scan_on_host(input) and can_scan_on_host(other)
+    return check_division(input, attempt(torch.gcd, input, other)) if is_readable else None
 
 
-def _attempt(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
-    """None if torch rejects the operands, as it is about to do for the user's call too."""
-    try:
-        with unobserved():
-            return operation(*args, **kwargs)
-    except (RuntimeError, TypeError, IndexError):
+@DIVISION_OVERFLOW.requires("aten::avg_pool2d", "aten::avg_pool3d")
+def check_average(call: Call, /, input: Tensor, divisor_override: int | None) -> str | None:
+    if divisor_override != -1 or input.dtype != torch.int64 or not input.is_cpu:
         return None
+    pool = getattr(functional, f"avg_pool{axes_of(call)}d")
+    window = [call[name] for name in ("kernel_size", "stride", "padding", "ceil_mode")]
+    sums = attempt(pool, input, *window, divisor_override=1) if can_scan_on_host(input) else None
+    return check_division(sums, -1) or ASK_AGAIN
 
 
 def _operand(value: Any) -> Tensor | int | None:
@@ -87,23 +94,5 @@ def _operand(value: Any) -> Tensor | int | None:
         number = as_integer(value)
         return number if number is not None and -INT64_MAX - 1 <= number <= INT64_MAX else None
     if is_real(value) and value.is_sparse:
-        with unobserved():
-            value = value.coalesce().values()
-    return value if can_scan(value) and value.is_cpu else None
-
-
-def _guard_average_pool(dims: int) -> None:
-    pool = getattr(functional, f"avg_pool{dims}d")
-
-    @DIVISION_OVERFLOW.before(kernels.pools(dims).average, when=outside(6, "divisor_override", 0, INT32_MAX))
-    def check_average(input: Tensor, *args: Any, divisor_override: Any = None, out: Any = None, **kwargs: Any) -> None:
-        divisor = args[5] if len(args) > 5 else divisor_override
-        if as_integer(divisor) == -1 and can_scan(input) and input.is_cpu and input.dtype == torch.int64:
-            check_division(_attempt(pool, input, *args[:5], **kwargs, divisor_override=1), -1)
-
-
-for _mode in _TRAPPING_MODES:
-    _guard_rounding_mode(_mode)
-for _dims in (2, 3):
-    _guard_average_pool(_dims)
-DIVISION_OVERFLOW.before(*_TRAPPING_FUNCTIONS, when=_MAY_BE_MINUS_ONE)(check_division)
+        value = value.coalesce().values()
+    return value if can_scan_on_host(value) else None

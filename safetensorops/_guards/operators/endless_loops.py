@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking import scanning
-from safetensorops._checking.integers import INT64_MAX, as_integer
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import can_scan, entry, first, may_read, reads_values
-from safetensorops._compat.tensors import unobserved
-from safetensorops._hooks.positional import outside
+from safetensorops._checking.integers import INT64_MAX
+from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.scanning import attempt, can_scan, entry, first
 
 ENDLESS_LOOP = Rule(
     "endless-loop",
@@ -24,36 +20,23 @@ ENDLESS_LOOP = Rule(
 )
 
 
-@reads_values(ENDLESS_LOOP, "torch.binomial", of=(0, "count"))
-def check_counts(count: Tensor, prob: Tensor, generator: Any = None) -> None:
-    if not (may_read(ENDLESS_LOOP, count) and may_read(ENDLESS_LOOP, prob)):
-        return
+@ENDLESS_LOOP.requires("aten::binomial", reads_values=("count", "prob"))
+def check_counts(count: Tensor, prob: Tensor) -> str | None:
     if count.dtype not in (torch.float32, torch.float64) or (prob.dtype, prob.device) != (count.dtype, count.device):
-        return
-    with unobserved():
-        if not math.isnan(count.sum().item()):
-            return
-        try:
-            count, prob = torch.broadcast_tensors(count, prob)
-        except RuntimeError:
-            return
-        # With any other probability there is nothing to draw.
-        if (stray := first(count.isnan() & (prob > 0) & (prob < 1))) is not None:
-            scanning.report(ENDLESS_LOOP, count, entry("count", count, stray))
+        return None
+    if not math.isnan(count.sum().item()):
+        return None
+    # With any other probability there is nothing to draw.
+    is_endless = attempt(torch.logical_and, count.isnan(), (prob > 0) & (prob < 1))
+    if is_endless is None or (stray := first(is_endless)) is None:
+        return None
+    return entry("count", count.expand_as(is_endless), stray)
 
 
-@ENDLESS_LOOP.before(
-    "torch.linalg.matrix_power",
-    "torch.matrix_power",
-    "torch.Tensor.matrix_power",
-    when=outside(1, "n", -INT64_MAX, INT64_MAX),
-)
-def check_exponent(input: Tensor, n: Any, **_: Any) -> None:
-    if as_integer(n) != -INT64_MAX - 1 or not can_scan(input):
-        return
-    try:
-        with unobserved():
-            torch.linalg.inv(input)
-    except RuntimeError:
-        return  # torch inverts the matrix first, and raises the same
-    ENDLESS_LOOP.report(f"the exponent {n} cannot be negated in 64 bits")
+@ENDLESS_LOOP.requires("aten::linalg_matrix_power", "aten::matrix_power")
+def check_exponent(input: Tensor, n: int) -> str | None:
+    if n != -INT64_MAX - 1:
+        return None
+    if can_scan(input) and attempt(torch.linalg.inv, input) is None:
+        return ASK_AGAIN  # torch inverts the matrix first, and raises
+    return f"the exponent {n} cannot be negated in 64 bits"

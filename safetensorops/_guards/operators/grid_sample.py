@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.backward import has_backward, refuse_backward
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.backward import is_backward
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule
 from safetensorops._checking.scanning import can_scan, entry, first
-from safetensorops._compat.tensors import unobserved
-from safetensorops._hooks.positional import on_host, outside
+from safetensorops._compat.switches import unobserved
 
 NONFINITE_GRID = Rule(
     "nonfinite-grid",
@@ -19,36 +19,35 @@ NONFINITE_GRID = Rule(
     remedy="clean the grid with nan_to_num(), or use padding_mode='zeros'; look for the place where it diverged",
 )
 
-_BILINEAR, _BICUBIC = 0, 2
+_BILINEAR = 0
 _ZEROS, _BORDER = 0, 1
 _ORDINARY = 1e9  # a position that stays finite when it is scaled to pixels
 
 
-@NONFINITE_GRID.after(
-    "torch.grid_sampler",
-    "torch.grid_sampler_2d",
-    when=outside(3, "padding_mode", _ZEROS, _ZEROS)
-    & outside(2, "interpolation_mode", _BILINEAR + 1, _BICUBIC)
-    & on_host(1, "grid"),
-)
+@NONFINITE_GRID.requires("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_2d_backward")
 def check_grid(
-    result: Tensor, input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
-) -> None:
-    if interpolation_mode != _BILINEAR or padding_mode == _ZEROS or not has_backward(result):
-        return
-    if not can_scan(grid) or not grid.is_cpu or grid.dim() != 4 or not result.numel():
-        return
-    height, width = input.shape[2:]
-    with unobserved():
-        least, largest = grid.aminmax()
-        if least.item() > -_ORDINARY and largest.item() < _ORDINARY:
-            return
-        halves = [(size - align_corners) / 2 for size in (width, height)]
-        pixels = grid * torch.tensor(halves, dtype=grid.dtype, device="cpu")
-        # Clamping to the border copes with infinity. Reflection turns it into NaN, unless there is only one pixel.
-        if padding_mode == _BORDER:
-            is_lost = pixels.isnan()
-        else:
-            is_lost = ~pixels.isfinite() & torch.tensor(halves, device="cpu").bool()
-        if (stray := first(is_lost)) is not None:
-            refuse_backward(NONFINITE_GRID, result, f"in forward, {entry('grid', grid, stray)}")
+    call: Call, /, input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Fault | None:
+    if interpolation_mode != _BILINEAR or padding_mode == _ZEROS or not (grid.is_cpu and grid.is_floating_point()):
+        return None
+    if input.dim() != 4 or grid.shape[3:] != (2,) or not (input.numel() and grid.numel()):
+        return None
+    if not (is_backward(call) or input.requires_grad or grid.requires_grad):
+        return None
+    if (is_backward(call) or torch.is_grad_enabled()) and can_scan(grid):
+        with unobserved():
+            if (stray := _lost_position(input, grid, padding_mode, align_corners)) is not None:
+                return Fault(f"in forward, {entry('grid', grid, stray)}", in_backward=True)
+    return ASK_AGAIN
+
+
+def _lost_position(input: Tensor, grid: Tensor, padding_mode: int, align_corners: bool) -> tuple[int, ...] | None:
+    least, largest = grid.aminmax()
+    if least.item() > -_ORDINARY and largest.item() < _ORDINARY:
+        return None
+    halves = [(input.size(dim) - align_corners) / 2 for dim in (3, 2)]
+    pixels = grid * torch.tensor(halves, dtype=grid.dtype, device="cpu")
+    # Clamping to the border copes with infinity. Reflection turns it into NaN, unless there is only one pixel.
+    if padding_mode == _BORDER:
+        return first(pixels.isnan())
+    return first(~pixels.isfinite() & torch.tensor(halves, device="cpu").bool())

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import can_scan
-from safetensorops._compat.tensors import storage_of, unobserved
-from safetensorops._hooks.positional import is_empty
+from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.scanning import attempt, can_scan
 
 EMPTY_LSTSQ = Rule(
     "empty-lstsq",
@@ -19,12 +16,12 @@ EMPTY_LSTSQ = Rule(
 )
 
 
-@EMPTY_LSTSQ.before("torch.linalg.lstsq", when=is_empty(1, "b"))
-def check_right_hand_sides(input: Tensor, b: Tensor, rcond: Any = None, *, driver: Any = None, **_: Any) -> None:
-    if not isinstance(driver, str) or driver.lower() != "gelss" or not can_scan(input) or storage_of(b) is None:
-        return
-    if not input.is_cpu or b.dim() != input.dim() or b.dim() < 2 or b.size(-1) or 0 in b.shape[:-1]:
-        return
-    with unobserved():
-        if input.any():  # LAPACK returns at once for a matrix of zeros
-            EMPTY_LSTSQ.report(f"the right-hand side {tuple(b.shape)} has no columns")
+@EMPTY_LSTSQ.requires("aten::linalg_lstsq")
+def check_right_hand_sides(input: Tensor, b: Tensor, driver: str | None) -> str | None:
+    if not isinstance(driver, str) or driver.lower() != "gelss" or not input.is_cpu:
+        return None
+    if b.dim() != input.dim() or b.dim() < 2 or b.size(-1) or 0 in b.shape[:-1]:
+        return None
+    if not can_scan(input) or not attempt(lambda: bool(torch.any(input))):
+        return ASK_AGAIN  # LAPACK returns at once for a matrix of zeros
+    return f"the right-hand side {tuple(b.shape)} has no columns"

@@ -5,17 +5,13 @@ from __future__ import annotations
 import cmath
 import math
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking import scanning
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._checking.scanning import entry, first, may_read, reads_values
-from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._checking.rule import Fault, Repair, Rule
+from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeOperationError
-from safetensorops._hooks.positional import more_dims
 
 LINALG_PIVOTS = Rule(
     "linalg-pivots",
@@ -37,48 +33,35 @@ class UnsafeLinAlgError(UnsafeOperationError, torch.linalg.LinAlgError):  # type
     """For some such matrices LAPACK gives up by itself, and programs catch that."""
 
 
-@LINALG_PIVOTS.before("torch.lu_unpack")
-def check_lu_pivots(
-    LU_data: Tensor, LU_pivots: Tensor, unpack_data: Any = True, unpack_pivots: Any = True, **_: Any
-) -> None:
-    if not unpack_pivots or storage_of(LU_data) is None or storage_of(LU_pivots) is None:
-        return
-    if LU_data.dim() < 2 or 0 in LU_data.shape[-2:]:
-        return
+@LINALG_PIVOTS.requires("aten::lu_unpack")
+def check_lu_pivots(LU_data: Tensor, LU_pivots: Tensor, unpack_pivots: bool) -> str | None:
+    if not unpack_pivots or LU_data.dim() < 2 or 0 in LU_data.shape[-2:]:
+        return None
     *batch, rows, columns = LU_data.shape
     *pivot_batch, count = LU_pivots.shape or (0,)
     if (count < min(rows, columns) and LU_data.numel()) or math.prod(pivot_batch) != math.prod(batch):
-        LINALG_PIVOTS.report(
-            f"LU_data {tuple(LU_data.shape)} needs pivots of shape {(*batch, min(rows, columns))}, "
-            f"not {tuple(LU_pivots.shape)}"
-        )
+        needed = (*batch, min(rows, columns))
+        return f"LU_data {tuple(LU_data.shape)} needs pivots of shape {needed}, not {tuple(LU_pivots.shape)}"
+    return None
 
 
-@reads_values(LINALG_PIVOTS, "torch.linalg.ldl_solve", of=(1, "pivots"))
-def check_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **_: Any) -> None:
-    if storage_of(B) is None or not B.numel() or not may_read(LINALG_PIVOTS, pivots):
-        return
-    if pivots.dtype not in (torch.int32, torch.int64) or not pivots.dim():
-        return
+@LINALG_PIVOTS.requires("aten::linalg_ldl_solve", reads_values="pivots")
+def check_ldl_pivots(pivots: Tensor, B: Tensor) -> str | None:
+    if not B.numel() or pivots.dtype not in (torch.int32, torch.int64) or not pivots.dim():
+        return None
     size = pivots.size(-1)
-    with unobserved():
-        if (stray := first((pivots == 0) | (pivots > size) | (pivots < -size))) is not None:
-            scanning.report(
-                LINALG_PIVOTS, pivots, f"{entry('pivots', pivots, stray)}, but the rows count from 1 to {size}"
-            )
-            return
-        is_negative = pivots < 0
-        unpaired = is_negative & (is_negative.cumsum(-1) % 2 == 1)
-        unpaired[..., :-1] &= ~is_negative[..., 1:]
-        if (stray := first(unpaired)) is not None:
-            scanning.report(
-                LINALG_PIVOTS, pivots, f"{entry('pivots', pivots, stray)}, but negative pivots come in pairs"
-            )
+    if (stray := first((pivots == 0) | (pivots > size) | (pivots < -size))) is not None:
+        return f"{entry('pivots', pivots, stray)}, but the rows count from 1 to {size}"
+    is_negative = pivots < 0
+    unpaired = is_negative & (is_negative.cumsum(-1) % 2 == 1)
+    unpaired[..., :-1] &= ~is_negative[..., 1:]
+    stray = first(unpaired)
+    return None if stray is None else f"{entry('pivots', pivots, stray)}, but negative pivots come in pairs"
 
 
-@LINALG_PIVOTS.before("torch.linalg.ldl_solve", when=more_dims(1, "pivots", 1))
-def broadcast_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **options: Any) -> Followup | None:
-    if any(storage_of(each) is None or each.dim() < 2 for each in (LD, pivots, B)) or pivots.shape != LD.shape[:-1]:
+@LINALG_PIVOTS.requires("aten::linalg_ldl_solve")
+def broadcast_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor) -> Repair | None:
+    if any(each.dim() < 2 for each in (LD, pivots, B)) or pivots.shape != LD.shape[:-1]:
         return None
     own, others = LD.shape[:-2], B.shape[:-2]
     pairs = list(zip_longest(reversed(own), reversed(others), fillvalue=1))
@@ -87,26 +70,23 @@ def broadcast_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor, **options: Any) 
     batch = [max(pair) for pair in reversed(pairs)]
     if not 0 < math.prod(own) < math.prod(batch):
         return None
-    LINALG_PIVOTS.repaired(
+    return Repair(
         f"torch broadcasts LD to a batch of {tuple(batch)}, but not the pivots {tuple(pivots.shape)}",
+        {"LD": LD.expand(*batch, -1, -1), "pivots": pivots.expand(*batch, -1)},
         remedy="expand LD and the pivots to the batch of B",
     )
-    return Followup((LD.expand(*batch, -1, -1), pivots.expand(*batch, -1), B), options)
 
 
-@reads_values(NONFINITE_MATRIX, "torch.linalg.eigvals", of=(0, "input"))
-def check_finite(input: Tensor, **_: Any) -> None:
-    if not may_read(NONFINITE_MATRIX, input) or input.dim() < 2 or input.size(-1) != input.size(-2):
-        return
+@NONFINITE_MATRIX.requires("aten::linalg_eigvals", reads_values="self")
+@NONFINITE_MATRIX.requires("aten::_linalg_eigvals", reads_values="self", by_release=True)
+def check_finite(input: Tensor) -> Fault | None:
     if input.dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
-        return
-    with unobserved():
-        if cmath.isfinite(input.sum().item()):
-            return
-        # LAPACK reads the eigenvalues of a triangular matrix off its diagonal, and comes to no harm.
-        is_full = _has_entries(input.triu(1)) & _has_entries(input.tril(-1))
-        if (stray := first(~input.isfinite() & is_full)) is not None:
-            scanning.report(NONFINITE_MATRIX, input, entry("input", input, stray), error=UnsafeLinAlgError)
+        return None
+    if input.dim() < 2 or input.size(-1) != input.size(-2) or cmath.isfinite(input.sum().item()):
+        return None
+    # LAPACK reads the eigenvalues of a triangular matrix off its diagonal, and comes to no harm.
+    stray = first(~input.isfinite() & _has_entries(input.triu(1)) & _has_entries(input.tril(-1)))
+    return None if stray is None else Fault(entry("input", input, stray), error=UnsafeLinAlgError)
 
 
 def _has_entries(matrices: Tensor) -> Tensor:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
 from safetensorops._checking.rule import Rule
-from safetensorops._compat.tensors import is_real, storage_of
-from safetensorops._hooks.positional import unstrided
+from safetensorops._hooks.triggers import unstrided
 
 OPAQUE_SOURCE = Rule(
     "opaque-source",
@@ -19,17 +17,18 @@ OPAQUE_SOURCE = Rule(
 )
 
 
-def _methods(*names: str) -> list[str]:
-    return [f"torch.Tensor.{name}_" for name in names]
-
-
-@OPAQUE_SOURCE.before(*_methods("scatter", "scatter_add", "scatter_reduce"), when=unstrided(3, "src"))
-def check_scatter(target: Tensor, /, dim: Any, index: Any, src: Any = None, *args: Any, **kwargs: Any) -> None:
-    check_source(target, dim, index, src)
-
-
-@OPAQUE_SOURCE.before(*_methods("index_add", "index_copy", "index_reduce"), when=unstrided(3, "source"))
-def check_source(target: Tensor, /, dim: Any, index: Any, source: Any, *args: Any, **kwargs: Any) -> None:
+@OPAQUE_SOURCE.requires(
+    "aten::index_add_", "aten::index_copy_", "aten::index_reduce_", when=unstrided("source"), any_layout=True
+)
+def check_source(input: Tensor, source: Tensor) -> str | None:
     # With an empty tensor nothing can overlap, and torch gets as far as its own error.
-    if is_real(source) and source.is_mkldnn and storage_of(target) is not None and source.numel() and target.numel():
-        OPAQUE_SOURCE.report(f"the source {tuple(source.shape)} has layout {source.layout}")
+    if source.is_mkldnn and input.layout == torch.strided and source.numel() and input.numel():
+        return f"the source {tuple(source.shape)} has layout {source.layout}"
+    return None
+
+
+@OPAQUE_SOURCE.requires(
+    "aten::scatter_", "aten::scatter_add_", "aten::scatter_reduce_", when=unstrided("src"), any_layout=True
+)
+def check_scatter(input: Tensor, src: Tensor) -> str | None:
+    return check_source(input, src)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import is_real
+from safetensorops._checking.call import Call
+from safetensorops._checking.integers import INT32_MAX, INT64_MAX
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Repair, Rule
 from safetensorops._findings import UnsafeValueError
-from safetensorops._guards.operators.windows import Pooling, per_axis
-from safetensorops._hooks.positional import Trigger, one_tuple, outside, unstrided
+from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes, per_axis
 
 POOL_WINDOW = Rule(
     "pool-window",
@@ -30,14 +27,14 @@ _ORDINARY = 1 << 15  # no product of two such sizes wraps, and no kernel spins o
 _ENDLESS = 1 << 32  # idle steps: many seconds at the least
 
 
-def _check(pooling: Pooling, find_own_fault: Callable[[], str | None]) -> None:
-    fault = pooling.nonsense
-    if fault is None:
-        fault = _wrapped_size(pooling) or find_own_fault()
+def _judge(pooling: Pooling | None, find_own_fault: Callable[[Pooling], str | None]) -> Fault | None:
+    if pooling is None:
+        return None
+    if (fault := pooling.nonsense) is None:
+        fault = _wrapped_size(pooling) or find_own_fault(pooling)
     elif not (pooling.input.is_mkldnn or pooling.input.is_quantized):
-        return
-    if fault is not None:
-        POOL_WINDOW.report(fault, error=UnsafeValueError)
+        return None
+    return Fault(fault, error=UnsafeValueError) if isinstance(fault, str) else fault
 
 
 def _uses_qnnpack(input: Tensor) -> bool:
@@ -63,22 +60,30 @@ def _endless(pooling: Pooling, idle_steps: int) -> str | None:
     return f"the kernel would take {idle_steps} steps through windows ({window}) on an axis of only {size}"
 
 
-def _odd_window(largest_kernel: int) -> Trigger:
-    return (
-        outside(1, "kernel_size", 1, largest_kernel)
-        | outside(2, "stride", 1, INT32_MAX)
-        | outside(3, "padding", 0, largest_kernel)
-    )
-
-
 # Max pooling
 
-_ODD_MAX_WINDOW = (
-    _odd_window(_ORDINARY)
-    | outside(4, "dilation", 1, _ORDINARY)
-    | (unstrided(0, "input") & outside(3, "padding", 0, 0))
+
+@POOL_WINDOW.requires(
+    *for_axes("aten::max_pool{}d", "aten::max_pool{}d_with_indices"),
+    *for_axes("aten::mkldnn_max_pool{}d", axes=(2, 3)),
+    *for_axes("aten::quantized_max_pool{}d", axes=(1, 2)),
+    any_layout=True,
 )
-_SHORT_TUPLE = one_tuple(1, "kernel_size") | one_tuple(3, "padding") | one_tuple(4, "dilation")
+@POOL_WINDOW.requires("aten::quantized_max_pool3d", by_release=True)
+def check_max_pool(call: Call, /, input: Tensor) -> Fault | Repair | None:
+    pooling = Pooling.of(call, input)
+    fault = _judge(pooling, lambda pooling: _max_pool_fault(pooling, call.operator.endswith("_with_indices")))
+    if fault is not None or not input.is_quantized or not call.operator.endswith("max_pool2d"):
+        return fault
+    if not (short := [name for name in ("kernel_size", "padding", "dilation") if len(call[name]) == 1]):
+        return None
+    if _uses_qnnpack(input):
+        return ASK_AGAIN  # it rejects them
+    return Repair(
+        "the quantized kernel reads two entries from a tuple of one",
+        {name: call[name] * 2 for name in short},
+        remedy="give one integer, or one for each axis",
+    )
 
 
 def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> str | None:
@@ -87,47 +92,26 @@ def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> str | None:
         if blind := next((window for window in windows if window.padding >= window.kernel_size), None):
             return f"a window ({blind}) lies wholly in the padding"
         return _endless(pooling, pooling.outputs * math.prod(window.kernel_size for window in windows))
-    needs_indices = returns_indices or (input.requires_grad and torch.is_grad_enabled())
-    if len(windows) == 1 and not needs_indices and not input.is_quantized:
-        return _endless(pooling, pooling.planes * windows[0].kernel_size)
-    return _endless(pooling, pooling.outputs * sum(window.padding // window.dilation for window in windows))
-
-
-def _guard_max_pool(dims: int, targets: Sequence[str], *, returns_indices: bool) -> None:
-    @POOL_WINDOW.before(*targets, when=_ODD_MAX_WINDOW)
-    def check_window(
-        input: Tensor,
-        kernel_size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: Any = False,
-        **_: Any,
-    ) -> None:
-        if pooling := Pooling.of(dims, input, kernel_size, stride, padding, dilation, ceil_mode):
-            _check(pooling, lambda: _max_pool_fault(pooling, returns_indices))
-
-
-@POOL_WINDOW.before("torch.max_pool2d", "torch.quantized_max_pool2d", when=_SHORT_TUPLE)
-def repeat_short_tuples(
-    input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: Any = False
-) -> Followup | None:
-    if not is_real(input) or not input.is_quantized or _uses_qnnpack(input):  # which rejects them
-        return None
-    given = kernel_size, padding, dilation
-    if not any(isinstance(value, (tuple, list)) and len(value) == 1 for value in given):
-        return None
-    kernel_size, padding, dilation = (per_axis(value, 2) or value for value in given)
-    POOL_WINDOW.repaired(
-        "the quantized kernel reads two entries from a tuple of one", remedy="give one integer, or one for each axis"
-    )
-    return Followup((input, kernel_size, stride, padding, dilation, ceil_mode), {})
+    with_indices = _endless(pooling, pooling.outputs * sum(window.padding // window.dilation for window in windows))
+    if len(windows) > 1 or returns_indices or input.is_quantized:
+        return with_indices
+    without_indices = _endless(pooling, pooling.planes * windows[0].kernel_size)
+    if input.requires_grad and (with_indices or without_indices):
+        return (with_indices if torch.is_grad_enabled() else without_indices) or ASK_AGAIN
+    return without_indices
 
 
 # Average pooling
 
 
-def _average_pool_fault(pooling: Pooling, count_include_pad: bool, divisor: int | None) -> str | None:
+@POOL_WINDOW.requires(*for_axes("aten::avg_pool{}d"), any_layout=True)
+def check_average_pool(
+    call: Call, /, input: Tensor, count_include_pad: bool, divisor_override: int | None = None
+) -> Fault | None:
+    return _judge(Pooling.of(call, input), lambda pooling: _divisor_fault(pooling, count_include_pad, divisor_override))
+
+
+def _divisor_fault(pooling: Pooling, count_include_pad: bool, divisor: int | None) -> str | None:
     input = pooling.input
     if input.is_mkldnn:
         divisor = math.prod(window.kernel_size for window in pooling.windows)
@@ -142,58 +126,25 @@ def _average_pool_fault(pooling: Pooling, count_include_pad: bool, divisor: int 
     return None
 
 
-def _guard_average_pool(dims: int, target: str) -> None:
-    largest_kernel = min(1 << (30 // dims), _ORDINARY)
-
-    @POOL_WINDOW.before(target, when=_odd_window(largest_kernel) | outside(6, "divisor_override", 1, INT32_MAX))
-    def check_window(
-        input: Tensor,
-        kernel_size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        ceil_mode: Any = False,
-        count_include_pad: Any = True,
-        divisor_override: Any = None,
-        **_: Any,
-    ) -> None:
-        if pooling := Pooling.of(dims, input, kernel_size, stride, padding, ceil_mode=ceil_mode):
-            _check(pooling, lambda: _average_pool_fault(pooling, bool(count_include_pad), as_integer(divisor_override)))
-
-
-def _guard_adaptive_pool(dims: int, targets: Sequence[str]) -> None:
-    @POOL_WINDOW.before(*targets, when=outside(1, "output_size", 1, INT64_MAX))
-    def check_output_size(input: Tensor, output_size: Any, **_: Any) -> None:
-        sizes = per_axis(output_size, dims)
-        if not (sizes and is_real(input) and _uses_qnnpack(input) and input.dim() > dims):
-            return
-        # QNNPACK is used if each output size divides its input size, which is tested axis by axis.
-        for size, output in zip(input.shape[-dims:], sizes, strict=True):
-            if output == 0:
-                POOL_WINDOW.report(
-                    f"the qnnpack engine divides by output_size={output_size!r}", remedy="ask for a positive size"
-                )
-            if output == 0 or size % output:
-                return
+@POOL_WINDOW.requires(*for_axes("aten::adaptive_avg_pool{}d", axes=(1, 2)), "aten::_adaptive_avg_pool2d")
+def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Fault | None:
+    if input.dtype != torch.quint8 or input.dim() <= (dims := axes_of(call)):
+        return None
+    # QNNPACK is used if each output size divides its input size, which is tested axis by axis.
+    for size, output in zip(input.shape[-dims:], per_axis(output_size, dims), strict=False):
+        if output == 0:
+            fault = Fault(f"the qnnpack engine divides by output_size={output_size}", "ask for a positive size")
+            return fault if _uses_qnnpack(input) else ASK_AGAIN
+        if size % output:
+            break
+    return None
 
 
 # Fractional pooling
 
 
-def _guard_fractional_pool(dims: int, target: str) -> None:
-    @POOL_WINDOW.before(target, when=outside(1, "kernel_size", 1, INT32_MAX))
-    def check_kernel(input: Tensor, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
-        sizes = per_axis(kernel_size, dims)
-        if is_real(input) and sizes and not all(0 < size <= INT32_MAX for size in sizes):
-            POOL_WINDOW.report(
-                f"kernel_size={kernel_size!r} must be positive and fit the input", error=UnsafeValueError
-            )
-
-
-for _dims in (1, 2, 3):
-    _pools = kernels.pools(_dims)
-    _guard_max_pool(_dims, _pools.max, returns_indices=False)
-    _guard_max_pool(_dims, [_pools.max_with_indices], returns_indices=True)
-    _guard_average_pool(_dims, _pools.average)
-    _guard_fractional_pool(_dims, _pools.fractional)
-    if _dims < 3:
-        _guard_adaptive_pool(_dims, _pools.adaptive_average)
+@POOL_WINDOW.requires("aten::fractional_max_pool2d", "aten::fractional_max_pool3d")
+def check_fractional_kernel(call: Call, /, kernel_size: Sizes) -> Fault | None:
+    if all(0 < size <= INT32_MAX for size in per_axis(kernel_size, axes_of(call))):
+        return None
+    return Fault(f"kernel_size={kernel_size} must be positive and fit the input", error=UnsafeValueError)

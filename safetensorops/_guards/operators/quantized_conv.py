@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import as_integers
-from safetensorops._checking.rule import Rule
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import is_real
+from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._guards.operators.windows import Sizes, for_axes
 
 QUANTIZED_CONV = Rule(
     "quantized-conv",
@@ -21,23 +17,18 @@ QUANTIZED_CONV = Rule(
 )
 
 
-@QUANTIZED_CONV.before(*kernels.PACK_CONVOLUTION)
-def check_convolution(weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> None:
-    strides, dilations = as_integers(stride), as_integers(dilation)
-    if not is_real(weight) or not strides or not dilations:
-        return
-    kernel_size = tuple(weight.shape[2:])
-    keeps_32_bits = torch.backends.quantized.engine in ("fbgemm", "qnnpack")
-    if any(step <= 0 or (keeps_32_bits and step % (1 << 32) == 0) for step in strides):
-        QUANTIZED_CONV.report(f"stride is {strides}")
-    elif 0 in kernel_size:
-        QUANTIZED_CONV.report(f"kernel_size is {kernel_size}")
-    elif any(step <= 0 and size > 1 for step, size in zip(reversed(dilations), reversed(kernel_size), strict=False)):
-        QUANTIZED_CONV.report(f"dilation is {dilations}")
-
-
-@QUANTIZED_CONV.before(*kernels.PACK_TRANSPOSED_CONVOLUTION)
-def check_transposed_convolution(
-    weight: Tensor, bias: Any, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any
-) -> None:
-    check_convolution(weight, bias, stride, padding, dilation, groups)
+# Every quantized convolution, layer or function, packs its weights with one of these.
+@QUANTIZED_CONV.requires(
+    *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"), by_release=True
+)
+def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> str | None:
+    if not stride or not dilation:
+        return None
+    kernel_size, is_zero_in_32_bits = tuple(weight.shape[2:]), any(step % (1 << 32) == 0 for step in stride)
+    if min(stride) <= 0 or (is_zero_in_32_bits and torch.backends.quantized.engine in ("fbgemm", "qnnpack")):
+        return f"stride is {stride}"
+    if 0 in kernel_size:
+        return f"kernel_size is {kernel_size}"
+    if any(step <= 0 and size > 1 for step, size in zip(reversed(dilation), reversed(kernel_size), strict=False)):
+        return f"dilation is {dilation}"
+    return ASK_AGAIN if is_zero_in_32_bits else None

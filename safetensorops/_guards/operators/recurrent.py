@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import can_scan, values_of
-from safetensorops._compat.tensors import storage_of
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule
+from safetensorops._checking.scanning import can_scan_on_host, values_of
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._hooks.positional import more_dims, odd_recurrence, on_host, size_at_most
 
 RNN_SHAPES = Rule(
     "rnn-shapes",
@@ -23,63 +21,73 @@ RNN_SHAPES = Rule(
     remedy="give input of the layer's input_size, and states of shape (layers * directions, batch, hidden_size)",
 )
 
-_PADDED_SIGNATURE = (
-    "input",
-    "hx",
-    "params",
-    "has_biases",
-    "num_layers",
-    "dropout",
-    "train",
-    "bidirectional",
-    "batch_first",
-)
-_PACKED_SIGNATURE = ("data", "batch_sizes", *_PADDED_SIGNATURE[1:-1])
+_LSTM_GATES, _GRU_GATES = 4, 3
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _guard_cell(target: str, gates: int) -> None:
-    too_few_rows = size_at_most(2, "w_ih", 0, gates * gates) | size_at_most(3, "w_hh", 0, gates * gates)
-
-    @RNN_SHAPES.before(target, when=more_dims(1, "hx", 2) | (too_few_rows & on_host(0, "input")))
-    def check_cell(input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *args: Any, **kwargs: Any) -> None:
-        state = hx[0] if isinstance(hx, (tuple, list)) and hx else hx
-        if not _are_dense(input, state, w_ih, w_hh):
-            return
-        if state.dim() > 2:
-            RNN_SHAPES.report(
-                f"the state reaches the cell with shape {tuple(state.shape)}, beside input {tuple(input.shape)}",
-                remedy="give the input and the state a batch dimension each, or give neither one",
-            )
-        elif state.dim() == 2 and w_hh.dim() == 2 and w_hh.size(0) != gates * state.size(1):
-            RNN_SHAPES.report(f"w_hh is {tuple(w_hh.shape)}, but the state needs {gates * state.size(1)} rows")
-
-
-_guard_cell("torch.lstm_cell", gates=4)
-_guard_cell("torch.gru_cell", gates=3)
+@RNN_SHAPES.requires("aten::lstm_cell", "aten::gru_cell")
+def check_cell(input: Tensor, hx: Tensor | Sequence[Tensor], w_ih: Tensor, w_hh: Tensor) -> str | Fault | None:
+    states, gates = ([hx], _GRU_GATES) if isinstance(hx, Tensor) else (hx, _LSTM_GATES)
+    if not states:
+        return None
+    if (state := states[0]).dim() > 2:
+        return Fault(
+            f"the state reaches the cell with shape {tuple(state.shape)}, beside input {tuple(input.shape)}",
+            remedy="give the input and the state a batch dimension each, or give neither one",
+        )
+    if not input.is_cpu or (state.dim(), w_ih.dim(), w_hh.dim()) != (2, 2, 2):
+        return None
+    # Only so few rows can be split into fewer pieces than there are gates.
+    if min(w_ih.size(0), w_hh.size(0)) <= gates * gates and w_hh.size(0) != gates * state.size(1):
+        return f"w_hh is {tuple(w_hh.shape)}, but the state needs {gates * state.size(1)} rows"
+    return None
 
 
-@RNN_SHAPES.before("torch.lstm", when=on_host(0) & odd_recurrence(gates=4))
-def check_lstm(*args: Any, **kwargs: Any) -> None:
-    if (stack := _Stack.of(args, kwargs, states=2)) and (fault := stack.fault(4) or stack.onednn_fault()):
-        RNN_SHAPES.report(fault, error=UnsafeIndexError)  # as torch's own error is for some states
+@RNN_SHAPES.requires("aten::gru")
+def check_gru(call: Call, /, hx: Tensor) -> str | None:
+    return stack.fault(_GRU_GATES) if (stack := _Stack.of(call, [hx])) else None
 
 
-@RNN_SHAPES.before("torch.gru", when=on_host(0) & odd_recurrence(gates=3))
-def check_gru(*args: Any, **kwargs: Any) -> None:
-    if (stack := _Stack.of(args, kwargs, states=1)) and (fault := stack.fault(3)):
-        RNN_SHAPES.report(fault)
+@RNN_SHAPES.requires("aten::lstm")
+def check_lstm(call: Call, /, hx: Sequence[Tensor]) -> Fault | None:
+    if len(hx) != 2 or not (stack := _Stack.of(call, hx)):
+        return None
+    if not (fault := stack.fault(_LSTM_GATES)):
+        if not (fault := stack.onednn_fault()):
+            return None
+        if not stack.reaches_onednn():
+            return ASK_AGAIN
+    return Fault(fault, error=UnsafeIndexError)  # as torch's own error is for some states
 
 
-def _are_dense(*values: Any) -> bool:
-    return all(storage_of(value) is not None for value in values)
+@RNN_SHAPES.requires("aten::mkldnn_rnn_layer")
+def check_onednn_layer(
+    call: Call, /, input: Tensor, hx_: Tensor, cx_: Tensor, hidden_size: int, has_biases: bool
+) -> str | None:
+    """One layer and direction of an LSTM, as graphs call it."""
+    if input.dim() != 3:
+        return f"the input is {tuple(input.shape)}, but must have three dimensions"
+    w_ih, w_hh, *biases = (call[f"weight{index}"] for index in range(4))
+    rows, (_, batch, width) = _LSTM_GATES * hidden_size, input.shape
+    if (w_ih.shape, w_hh.shape) != ((rows, width), (rows, hidden_size)):
+        return f"the weights {tuple(w_ih.shape)} and {tuple(w_hh.shape)} do not fit {width} features and a state of {hidden_size}"
+    for state in (hx_, cx_):
+        if state.numel() != batch * hidden_size:
+            return f"the input has a batch of {batch}, but a state is {tuple(state.shape)}"
+    return _short_bias(biases, rows) if has_biases else None
+
+
+def _short_bias(biases: Sequence[Tensor], rows: int) -> str | None:
+    is_short = biases and max(bias.numel() for bias in biases) < rows
+    return f"a bias is {tuple(biases[0].shape)}, but the gates need {rows} entries" if is_short else None
 
 
 class _Stack:
     """One call of a stack of recurrent layers."""
 
-    def __init__(self, call: dict[str, Any], input: Tensor, states: Sequence[Tensor]) -> None:
+    def __init__(self, call: Call, input: Tensor, states: Sequence[Tensor]) -> None:
         self.call, self.input, self.states = call, input, states
+        self.batch_sizes: Tensor | None = call.arguments.get("batch_sizes")
         self.directions = 2 if call["bidirectional"] else 1
         self.output_size, self.hidden_size = states[0].size(-1), states[-1].size(-1)
         self.is_projected = self.output_size != self.hidden_size
@@ -88,22 +96,13 @@ class _Stack:
         self.layers = [params[start : start + step] for start in range(0, len(params) - step + 1, step)]
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], states: int) -> _Stack | None:
+    def of(cls, call: Call, states: Sequence[Tensor]) -> _Stack | None:
         """None if the call is not on the host, or is so malformed that torch will reject it."""
-        is_packed = isinstance(args[3], (tuple, list)) if len(args) > 3 else "batch_first" not in kwargs
-        names = _PACKED_SIGNATURE if is_packed else _PADDED_SIGNATURE
-        call = dict(zip(names, args, strict=False), **kwargs)
-        if call.keys() != set(names) or type(call["num_layers"]) is not int:
+        input, dims = (call["data"], 2) if "data" in call.arguments else (call["input"], 3)
+        if not all(isinstance(each, Tensor) for each in (input, *states, *call["params"])):
             return None
-        input, params = call[names[0]], call["params"]
-        hx = call["hx"] if isinstance(call["hx"], (tuple, list)) else [call["hx"]]
-        if not _are_dense(input) or not input.is_cpu or input.dim() < (2 if is_packed else 3):
-            return None
-        if len(hx) != states or not isinstance(params, (tuple, list)):
-            return None
-        if not all(isinstance(each, Tensor) for each in (*hx, *params)):
-            return None
-        return cls(call, input, hx) if all(state.dim() >= 3 for state in hx) else None
+        is_plausible = input.is_cpu and input.dim() >= dims and all(state.dim() >= 3 for state in states)
+        return cls(call, input, states) if is_plausible else None
 
     def fault(self, gates: int) -> str | None:
         if any(state.dim() > 3 for state in self.states):
@@ -127,27 +126,28 @@ class _Stack:
 
     def onednn_fault(self) -> str | None:
         """What only the oneDNN kernel gets wrong. The plain one broadcasts, or raises."""
-        batch = self._even_batch()
-        has_onednn = torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()
-        suits_onednn = self.input.dtype in _ONEDNN_DTYPES and not self.is_projected and self.input.numel() > 0
-        if batch is None or not (has_onednn and suits_onednn):
+        if self.input.dtype not in _ONEDNN_DTYPES or self.is_projected or not self.input.numel():
             return None
+        if self.batch_sizes is None:
+            batch = self.input.size(0 if self.call["batch_first"] else 1)
+        else:
+            batch, remainder = divmod(self.input.size(0), self.batch_sizes.numel() or 1)
+            if remainder:
+                return None  # it takes only sequences of equal length
         if self.input.dim() > 3:
             return f"the input is {tuple(self.input.shape)}, but must have three dimensions"
         for state in self.states:
             if state.size(1) != batch:
                 return f"the input has a batch of {batch}, but a state is {tuple(state.shape)}"
-        for _, _, *biases in self.layers:
-            if biases and max(bias.numel() for bias in biases) < 4 * self.hidden_size:
-                return f"a bias is {tuple(biases[0].shape)}, but the gates need {4 * self.hidden_size} entries"
-        return None
+        faults = (_short_bias(biases, _LSTM_GATES * self.hidden_size) for _, _, *biases in self.layers)
+        return next(filter(None, faults), None)
 
-    def _even_batch(self) -> int | None:
-        """The number of sequences, if all are equally long."""
-        if "batch_first" in self.call:
-            return self.input.size(0 if self.call["batch_first"] else 1)
-        batch_sizes = self.call["batch_sizes"]
-        if not can_scan(batch_sizes) or not batch_sizes.is_cpu or batch_sizes.dim() != 1:
-            return None
-        sizes = values_of(batch_sizes)
-        return sizes[0] if sizes and sizes[0] == sizes[-1] else None
+    def reaches_onednn(self) -> bool:
+        if not (torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()):
+            return False
+        if self.batch_sizes is None:
+            return True
+        sizes = (
+            values_of(self.batch_sizes) if can_scan_on_host(self.batch_sizes) and self.batch_sizes.dim() == 1 else []
+        )
+        return bool(sizes) and sizes[0] == sizes[-1]

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking import scanning
-from safetensorops._checking.backward import refuse_backward
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer
-from safetensorops._checking.rule import Followup, Rule
-from safetensorops._checking.scanning import DEVICE_VALUES, entry, first, may_read, reads_values
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._checking.integers import INT32_MAX, INT64_MAX
+from safetensorops._checking.rule import Fault, Rule
+from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._hooks.positional import absent, holds_outside, more_dims, on_device, out_of_order, size_at_most
+from safetensorops._hooks.triggers import given, holds_outside, out_of_order
 
 BAG_OFFSETS = Rule(
     "bag-offsets",
@@ -45,101 +40,77 @@ REPEAT_COUNTS = Rule(
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _MAX_MODE = 2
 
-
-def _holds_indices(rule: Rule, value: Any) -> bool:
-    return may_read(rule, value) and value.dtype in _INDEX_DTYPES and value.numel() > 0
-
-
 # bag-offsets
 
-
-@reads_values(
-    BAG_OFFSETS,
-    *kernels.EMBEDDING_BAG,
-    *kernels.QUANTIZED_EMBEDDING_BAG,
-    of=(2, "offsets"),
-    when=out_of_order(2, "offsets", ascending=True),
-)
-def check_bag_order(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> None:
-    if not _holds_indices(BAG_OFFSETS, offsets) or offsets.dim() != 1:
-        return
-    with unobserved():
-        if (before := first(offsets[1:] < offsets[:-1])) is not None:
-            fault = f"{entry('offsets', offsets, before)}, but {entry('offsets', offsets, (before[0] + 1,))}"
-            scanning.report(BAG_OFFSETS, offsets, fault, error=UnsafeIndexError)
+_BAGS = ("aten::embedding_bag", "aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+_QUANTIZED_BAGS = [
+    f"quantized::embedding_bag_{bits}{form}" for bits in ("byte", "4bit") for form in ("", "_rowwise_offsets")
+]
+_GOES_BACKWARDS = out_of_order("offsets", ascending=True)
 
 
-@BAG_OFFSETS.before(*kernels.EMBEDDING_BAG, when=size_at_most(2, "offsets", 0, 1))
-def check_there_are_bags(
+@BAG_OFFSETS.requires(*_BAGS, reads_values="offsets", when=_GOES_BACKWARDS)
+@BAG_OFFSETS.requires(*_QUANTIZED_BAGS, reads_values="offsets", when=_GOES_BACKWARDS, by_release=True)
+def check_bag_order(offsets: Tensor | None) -> Fault | None:
+    if offsets is None or offsets.dtype not in _INDEX_DTYPES or offsets.dim() != 1:
+        return None
+    if (before := first(offsets[1:] < offsets[:-1])) is None:
+        return None
+    fault = f"{entry('offsets', offsets, before)}, but {entry('offsets', offsets, (before[0] + 1,))}"
+    return Fault(fault, error=UnsafeIndexError)
+
+
+@BAG_OFFSETS.requires(*_BAGS)
+def check_bags(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
-    scale_grad_by_freq: Any = False,
-    mode: Any = 0,
-    sparse: Any = False,
-    per_sample_weights: Any = None,
-    include_last_offset: Any = False,
-    padding_idx: Any = None,
-) -> Followup | None:
-    if any(storage_of(each) is None for each in (weight, indices, offsets)) or not weight.is_cpu:
+    mode: int,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> Fault | None:
+    if mode == _MAX_MODE and indices.is_cpu and indices.dim() > 1 and indices.numel() > indices.size(0):
+        return Fault(f"offsets need a vector of indices, not {tuple(indices.shape)}", remedy="flatten the indices")
+    if offsets.numel() != bool(include_last_offset) or not (weight.is_cpu and indices.numel() and weight.numel()):
         return None
-    if offsets.numel() != bool(include_last_offset) or not indices.numel() or not weight.numel():
-        return None
-    fault = f"there are {indices.numel()} indices, but offsets {tuple(offsets.shape)} describe no bag to put them in"
     # The fast kernel goes bag by bag, and so does nothing. The others go index by index.
-    is_packed = all(each.stride()[-1:] == (1,) for each in (weight, per_sample_weights) if isinstance(each, Tensor))
-    if is_packed and mode != _MAX_MODE and weight.dtype != torch.float64 and padding_idx in (None, -1):
-        return Followup(after=lambda result: refuse_backward(BAG_OFFSETS, result[0], fault))
-    BAG_OFFSETS.report(fault)
+    is_packed = all(each.stride()[-1:] == (1,) for each in (weight, per_sample_weights) if each is not None)
+    return Fault(
+        f"there are {indices.numel()} indices, but offsets {tuple(offsets.shape)} describe no bag to put them in",
+        in_backward=is_packed and mode != _MAX_MODE and weight.dtype != torch.float64 and padding_idx in (None, -1),
+    )
+
+
+@BAG_OFFSETS.requires(
+    "aten::_embedding_bag_backward",
+    "aten::_embedding_bag_dense_backward",
+    "aten::_embedding_bag_per_sample_weights_backward",
+)
+def check_gradient_has_bags(grad: Tensor, indices: Tensor) -> Fault | None:
+    if grad.is_cpu and grad.dim() == 2 and grad.size(0) == 0 and grad.size(1) > 0 and indices.numel():
+        return Fault(f"in forward, there were {indices.numel()} indices, but no bag to put them in", in_backward=True)
     return None
-
-
-@BAG_OFFSETS.before(*kernels.EMBEDDING_BAG, when=more_dims(1, "indices", 1))
-def check_indices_are_flat(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    scale_grad_by_freq: Any = False,
-    mode: Any = 0,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    if (
-        mode == _MAX_MODE
-        and storage_of(indices) is not None
-        and indices.is_cpu
-        and indices.dim() > 1
-        and indices.numel() > indices.size(0)
-    ):
-        BAG_OFFSETS.report(
-            f"offsets need a vector of indices, not {tuple(indices.shape)}", remedy="flatten the indices"
-        )
 
 
 # segment-bounds
 
 
-@reads_values(SEGMENT_BOUNDS, *kernels.SEGMENT_REDUCE, of=(0, "data"))
-def check_segments(
-    data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: Any = 0, **_: Any
-) -> None:
+@SEGMENT_BOUNDS.requires("aten::segment_reduce", reads_values=("lengths", "offsets"))
+def check_segments(data: Tensor, lengths: Tensor | None, offsets: Tensor | None, axis: int) -> str | None:
     name, bounds = ("lengths", lengths) if offsets is None else ("offsets", offsets)
-    dim = as_integer(axis)
-    if storage_of(data) is None or not may_read(SEGMENT_BOUNDS, bounds) or bounds.dtype not in _INDEX_DTYPES:
-        return
-    if dim is None or not -data.dim() <= dim < data.dim() or dim % data.dim() != bounds.dim() - 1:
-        return
+    if bounds is None or bounds.dtype not in _INDEX_DTYPES:
+        return None
+    if not -data.dim() <= axis < data.dim() or axis % data.dim() != bounds.dim() - 1:
+        return None
     if not bounds.size(-1) or not (bounds.numel() or data.numel()):
-        return
-    rows, size = math.prod(data.shape[: bounds.dim() - 1]), data.size(dim)
-    if math.prod(bounds.shape[:-1]) < rows:
-        fault = f"{name} {tuple(bounds.shape)} has too few rows for data {tuple(data.shape)}"
-        scanning.report(SEGMENT_BOUNDS, bounds, fault)
-        return
-    with unobserved():
-        if stray := first(_stray_lengths(bounds, size) if offsets is None else _stray_offsets(bounds, size)):
-            fault = f"{entry(name, bounds, stray)}, but segments must run forwards within the {size} elements"
-            scanning.report(SEGMENT_BOUNDS, bounds, fault)
+        return None
+    if math.prod(bounds.shape[:-1]) < math.prod(data.shape[: bounds.dim() - 1]):
+        return f"{name} {tuple(bounds.shape)} has too few rows for data {tuple(data.shape)}"
+    size = data.size(axis)
+    if stray := first(_stray_lengths(bounds, size) if offsets is None else _stray_offsets(bounds, size)):
+        return f"{entry(name, bounds, stray)}, but segments must run forwards within the {size} elements"
+    return None
 
 
 def _stray_lengths(lengths: Tensor, size: int) -> Tensor:
@@ -157,33 +128,30 @@ def _stray_offsets(offsets: Tensor, size: int) -> Tensor:
 
 # repeat-counts
 
-_REPEAT_INTERLEAVE = ("torch.repeat_interleave", "torch.Tensor.repeat_interleave")
-
-
-@DEVICE_VALUES.before(*_REPEAT_INTERLEAVE, when=absent(1, "repeats") & on_device(0))
-@reads_values(
-    REPEAT_COUNTS,
-    *_REPEAT_INTERLEAVE,
-    of=(1, "repeats"),
-    when=holds_outside(1, "repeats", 0, INT32_MAX) | (absent(1, "repeats") & holds_outside(0, "input", 0, INT32_MAX)),
+# The counts come first in the one overload, and in the other after data that must not be scanned.
+_ODD_COUNTS = holds_outside("self_Tensor.repeats", 0, INT32_MAX) | (
+    ~given("self_Tensor.repeats") & holds_outside("Tensor.repeats", 0, INT32_MAX)
 )
-def check_counts(input: Any = None, repeats: Any = None, dim: Any = None, *, output_size: Any = None) -> None:
-    if repeats is None:
-        input, repeats = None, input
-    if not _holds_indices(REPEAT_COUNTS, repeats) or repeats.dim() > 1:
-        return
-    with unobserved():
-        least, largest = (bound.item() for bound in repeats.aminmax())
-        if least < 0 and output_size is not None:  # without it, torch checks first
-            scanning.report(REPEAT_COUNTS, repeats, f"a count is {least}")
-        elif least >= 0 and largest > INT32_MAX and (total := _total(input, repeats, as_integer(dim))) > INT64_MAX:
-            scanning.report(
-                REPEAT_COUNTS, repeats, f"the counts add up to {total}, which overflows", remedy="give smaller counts"
-            )
 
 
-def _total(input: Any, repeats: Tensor, dim: int | None) -> int:
-    if repeats.numel() > 1 or storage_of(input) is None:
+@REPEAT_COUNTS.requires(
+    "aten::repeat_interleave.Tensor", "aten::repeat_interleave.self_Tensor", reads_values="repeats", when=_ODD_COUNTS
+)
+def check_counts(
+    repeats: Tensor, output_size: int | None, input: Tensor | None = None, dim: int | None = None
+) -> str | Fault | None:
+    if repeats.dtype not in _INDEX_DTYPES or not repeats.numel() or repeats.dim() > 1:
+        return None
+    least, largest = (bound.item() for bound in repeats.aminmax())
+    if least < 0:
+        return None if output_size is None else f"a count is {least}"  # without that size, torch checks first
+    if largest > INT32_MAX and (total := _total(input, repeats, dim)) > INT64_MAX:
+        return Fault(f"the counts add up to {total}, which overflows", remedy="give smaller counts")
+    return None
+
+
+def _total(input: Tensor | None, repeats: Tensor, dim: int | None) -> int:
+    if repeats.numel() > 1 or input is None:
         return int(sum(repeats.reshape(-1).tolist()))
     runs = input.size(dim) if dim is not None and -input.dim() <= dim < input.dim() else input.numel()
     return int(repeats.item() * runs)

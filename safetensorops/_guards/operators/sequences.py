@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking import scanning
 from safetensorops._checking.integers import INT64_MAX, as_integers
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import entry, first, may_read, reads_values, values_of
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._checking.rule import Fault, Rule
+from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._guards.operators.windows import per_axis
-from safetensorops._hooks.positional import (
-    TRUE_FLAG,
-    Trigger,
-    holds_beyond,
-    holds_outside,
-    is_empty,
-    is_false,
-    out_of_order,
-)
+from safetensorops._hooks.triggers import Trigger, holds_beyond, holds_outside, is_true, out_of_order
 
 CTC_LABELS = Rule(
     "ctc-labels",
@@ -42,30 +29,30 @@ PACKED_SEQUENCE = Rule(
     remedy="clamp the lengths to the padded length, and build packed sequences with pack_padded_sequence",
 )
 
-
-@reads_values(CTC_LABELS, *kernels.CTC_LOSS, of=(1, "targets"), when=holds_beyond((1, "targets"), (0, "log_probs"), -1))
-def check_labels(
-    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
-) -> None:
-    if storage_of(log_probs) is None or log_probs.dim() < 2 or not may_read(CTC_LABELS, targets):
-        return
-    classes = log_probs.size(-1)
-    with unobserved():
-        if not targets.numel() or targets.dim() not in (1, 2) or targets.is_complex():
-            return
-        labels = targets.long()
-        least, largest = labels.aminmax()
-        if least.item() >= 0 and largest.item() < classes:
-            return
-        used = _labels_in_use(labels, _lengths(input_lengths), _lengths(target_lengths))
-        if used is not None and (stray := first(used & ((labels < 0) | (labels >= classes)))) is not None:
-            scanning.report(CTC_LABELS, targets, f"{entry('targets', targets, stray)}, but there are {classes} classes")
+Lengths = Tensor | tuple[int, ...]
 
 
-def _lengths(given: Any) -> tuple[int, ...] | None:
-    if isinstance(given, Tensor):
-        return as_integers(given.reshape(-1).tolist()) if may_read(CTC_LABELS, given) else None
-    return per_axis(given, len(given)) if isinstance(given, (tuple, list)) and given else None
+@CTC_LABELS.requires(
+    "aten::ctc_loss",
+    "aten::_ctc_loss",
+    reads_values=("targets", "input_lengths", "target_lengths"),
+    when=holds_beyond("targets", "log_probs", -1),
+)
+def check_labels(log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> str | None:
+    if log_probs.dim() < 2 or not targets.numel() or targets.dim() not in (1, 2) or targets.is_complex():
+        return None
+    classes, labels = log_probs.size(-1), targets.long()
+    least, largest = labels.aminmax()
+    if least.item() >= 0 and largest.item() < classes:
+        return None
+    used = _labels_in_use(labels, _listed(input_lengths), _listed(target_lengths))
+    if used is None or (stray := first(used & ((labels < 0) | (labels >= classes)))) is None:
+        return None
+    return f"{entry('targets', targets, stray)}, but there are {classes} classes"
+
+
+def _listed(lengths: Lengths) -> tuple[int, ...] | None:
+    return as_integers(lengths.reshape(-1).tolist() if isinstance(lengths, Tensor) else lengths)
 
 
 def _labels_in_use(labels: Tensor, steps: tuple[int, ...] | None, counts: tuple[int, ...] | None) -> Tensor | None:
@@ -80,42 +67,41 @@ def _labels_in_use(labels: Tensor, steps: tuple[int, ...] | None, counts: tuple[
 
 
 def _too_long(dim: int) -> Trigger:
-    return holds_beyond((1, "lengths"), (0, "input"), dim, as_lengths=True)
+    return holds_beyond("lengths", "input", dim, as_lengths=True)
 
 
-@PACKED_SEQUENCE.before(
-    kernels.PACK_SEQUENCE, when=(TRUE_FLAG & _too_long(1)) | (is_false(2, "batch_first") & _too_long(0))
+@PACKED_SEQUENCE.requires(
+    "aten::_pack_padded_sequence",
+    reads_values="lengths",
+    when=(is_true("batch_first") & _too_long(1)) | (~is_true("batch_first") & _too_long(0)),
 )
-def check_lengths(input: Tensor, lengths: Tensor, batch_first: Any) -> None:
-    if storage_of(input) is None or input.dim() < 2 or not _is_host_vector(lengths):
-        return
-    longest, steps = max(values_of(lengths), default=0), input.size(1 if batch_first else 0)
-    if longest > steps:
-        PACKED_SEQUENCE.report(
-            f"a length is {longest}, but the padded input {tuple(input.shape)} has {steps} steps",
-            error=UnsafeIndexError,
-        )
+def check_lengths(input: Tensor, lengths: Tensor, batch_first: bool) -> Fault | None:
+    if input.dim() < 2 or not _is_host_vector(lengths):
+        return None
+    longest, steps = max(lengths.tolist(), default=0), input.size(1 if batch_first else 0)
+    if longest <= steps:
+        return None
+    fault = f"a length is {longest}, but the padded input {tuple(input.shape)} has {steps} steps"
+    return Fault(fault, error=UnsafeIndexError)
 
 
-@PACKED_SEQUENCE.before(
-    kernels.UNPACK_SEQUENCE,
-    when=holds_outside(1, "batch_sizes", 0, INT64_MAX) | out_of_order(1, "batch_sizes", ascending=False),
+@PACKED_SEQUENCE.requires(
+    "aten::_pad_packed_sequence",
+    reads_values="batch_sizes",
+    when=holds_outside("batch_sizes", 0, INT64_MAX) | out_of_order("batch_sizes", ascending=False),
 )
-def check_batch_sizes(data: Tensor, batch_sizes: Tensor, *args: Any, **kwargs: Any) -> None:
-    if not _is_host_vector(batch_sizes):
-        return
-    for step, (earlier, size) in enumerate(pairwise([INT64_MAX, *values_of(batch_sizes)])):
+def check_batch_sizes(batch_sizes: Tensor) -> str | None:
+    sizes = batch_sizes.tolist() if _is_host_vector(batch_sizes) else []
+    for step, (earlier, size) in enumerate(pairwise([INT64_MAX, *sizes])):
         if not 0 <= size <= earlier:
-            PACKED_SEQUENCE.report(f"batch_sizes[{step}] is {size}, but batch sizes can only shrink, and stop at 0")
-            return
+            return f"batch_sizes[{step}] is {size}, but batch sizes can only shrink, and stop at 0"
+    return None
 
 
-@PACKED_SEQUENCE.before("torch.lstm", "torch.gru", "torch.rnn_tanh", "torch.rnn_relu", when=is_empty(1, "batch_sizes"))
-def check_there_are_steps(data: Tensor, batch_sizes: Any, *args: Any, **kwargs: Any) -> None:
-    # For padded input the second argument is a state, and so is no vector of integers.
-    if _is_host_vector(batch_sizes) and not batch_sizes.numel():
-        PACKED_SEQUENCE.report("batch_sizes is empty")
+@PACKED_SEQUENCE.requires("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
+def check_there_are_steps(batch_sizes: Tensor) -> str | None:
+    return "batch_sizes is empty" if _is_host_vector(batch_sizes) and not batch_sizes.numel() else None
 
 
-def _is_host_vector(value: Any) -> bool:
-    return scanning.can_scan(value) and value.is_cpu and value.dim() == 1 and value.dtype == torch.int64
+def _is_host_vector(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 1 and tensor.dtype == torch.int64

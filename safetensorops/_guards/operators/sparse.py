@@ -6,17 +6,16 @@ and so rejects tensors that work.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._checking import scanning
-from safetensorops._checking.access import inputs
-from safetensorops._checking.rule import Rule
-from safetensorops._checking.scanning import entry, first, may_read
-from safetensorops._compat import kernels
-from safetensorops._compat.tensors import is_real, unobserved
+from safetensorops._checking.rule import Rule, aten
+from safetensorops._checking.scanning import DEVICE_VALUES, can_scan, entry, first
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import coordinates_of, is_real
 from safetensorops._findings import UnsafeIndexError
 
 SPARSE_INDICES = Rule(
@@ -27,25 +26,59 @@ SPARSE_INDICES = Rule(
     remedy="keep indices below the size; row pointers rise from 0 to the number of values, one more than the rows",
 )
 
-_CONSTRUCTORS = [f"torch.sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
+_SWITCH = "torch.sparse.check_sparse_tensor_invariants"
 
 
-@SPARSE_INDICES.after(*_CONSTRUCTORS)
-def check_indices(tensor: Tensor, /, *args: Any, check_invariants: Any = None, **kwargs: Any) -> None:
-    # True has torch check. False is how torch.load, among others, says that the indices are yet to be filled in.
-    if check_invariants is not None or not is_real(tensor):
+class _Switch:
+    """Torch's checks are off by default, so only the program's use of the switch tells that it wants none."""
+
+    def __init__(self) -> None:
+        self.was_disabled = False
+        self.blocks: list[weakref.ref[Any]] = []
+
+    def open_blocks(self) -> list[weakref.ref[Any]]:
+        return [block for block in self.blocks if getattr(block(), "saved_state", None) is not None]
+
+
+_switch = _Switch()
+
+
+@SPARSE_INDICES.after(f"{_SWITCH}.__enter__")
+def note_block(_: None, block: object) -> None:
+    _switch.blocks = [*_switch.open_blocks(), weakref.ref(block)]
+
+
+@SPARSE_INDICES.after(f"{_SWITCH}.disable")
+def note_disabling(_: None) -> None:
+    _switch.was_disabled |= not _switch.open_blocks()
+
+
+# The constructors take lists for tensors, and infer the size, so it is the result that is checked.
+@SPARSE_INDICES.after(
+    *aten(" ".join(f"sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed"))),
+    bare=True,
+)
+def check_indices(args: tuple[Any, ...], kwargs: dict[str, Any], tensor: Tensor) -> None:
+    # Switched on, torch checks. Off is how torch.load, among others, says that the indices are yet to be filled in.
+    if kwargs.get("check_invariants") is not None or _switch.was_disabled or _switch.open_blocks():
         return
-    if any(part.layout is not torch.strided for part in inputs(args, kwargs)):
-        return  # torch takes such a part, but raises at every use of it
     with unobserved():
+        parts = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if not is_real(tensor) or any(part.layout is not torch.strided for part in parts):
+            return  # torch takes such a part, but raises at every use of it
         fault = _coordinate_fault(tensor) if tensor.layout == torch.sparse_coo else _compressed_fault(tensor)
+        reporter, size = SPARSE_INDICES if tensor.is_cpu else DEVICE_VALUES, tuple(tensor.shape)
     if fault is not None:
-        scanning.report(SPARSE_INDICES, tensor, f"{fault} (the size is {tuple(tensor.shape)})", error=UnsafeIndexError)
+        reporter.report(f"{fault} (the size is {size})", remedy=SPARSE_INDICES.remedy, error=UnsafeIndexError)
+
+
+def _may_read(part: Tensor) -> bool:
+    return (part.is_cpu or DEVICE_VALUES.is_on()) and can_scan(part)
 
 
 def _coordinate_fault(tensor: Tensor) -> str | None:
-    indices = kernels.coordinates_of(tensor)
-    if not may_read(SPARSE_INDICES, indices) or not indices.numel():
+    indices = coordinates_of(tensor)
+    if not _may_read(indices) or not indices.numel():
         return None
     bounds = zip(indices.amin(1).tolist(), indices.amax(1).tolist(), tensor.shape, strict=False)
     for dim, (least, largest, size) in enumerate(bounds):
@@ -73,7 +106,7 @@ def _compressed_fault(tensor: Tensor) -> str | None:
         return f"{pointer_name} is {tuple(pointers.shape)}, but must be {(*tensor.shape[:batch_dims], lines + 1)}"
     if indices.shape[:-1] != pointers.shape[:-1] or not indices.dim() or values.shape[: indices.dim()] != indices.shape:
         return f"{index_name} is {tuple(indices.shape)}, but values is {tuple(values.shape)}"
-    if not (may_read(SPARSE_INDICES, pointers) and may_read(SPARSE_INDICES, indices)):
+    if not (_may_read(pointers) and _may_read(indices)):
         return None
     if (stray := first(_stray_pointers(pointers, indices.size(-1)))) is not None:
         return f"{entry(pointer_name, pointers, stray)}, but they must rise from 0 to {indices.size(-1)}"

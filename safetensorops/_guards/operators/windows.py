@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, as_integers
-from safetensorops._compat.tensors import is_real, layers_of
+from safetensorops._checking.call import Call
+from safetensorops._checking.integers import INT32_MAX
+
+Sizes = tuple[int, ...]
 
 
-def per_axis(value: Any, dims: int) -> tuple[int, ...] | None:
-    """One integer for each axis; a single one stands for all. None if torch would not read `value` so."""
-    numbers = as_integers(value if isinstance(value, (tuple, list)) else [value])
-    if numbers is None or len(numbers) not in (1, dims):
-        return None
-    return numbers * (dims // len(numbers))
+def for_axes(*patterns: str, axes: Sizes = (1, 2, 3)) -> list[str]:
+    """The names of a family of operators, such as "aten::conv{}d"."""
+    return [pattern.format(count) for pattern in patterns for count in axes]
+
+
+def axes_of(call: Call) -> int:
+    """The 2 of `max_pool2d`."""
+    return next(count for count in (2, 1, 3) if f"{count}d" in call.operator)
+
+
+def per_axis(sizes: Sizes, dims: int) -> Sizes:
+    """One for each axis, where a single one stands for all. Empty if torch would not read `sizes` so."""
+    return tuple(sizes) * (dims // len(sizes)) if len(sizes) in (1, dims) else ()
 
 
 class Window(NamedTuple):
@@ -39,7 +48,7 @@ class Window(NamedTuple):
     @property
     def nonsense(self) -> str | None:
         """What keeps this from being a window at all. The methods below assume that nothing does."""
-        for name, value in self._asdict().items():
+        for name, value in zip(self._fields, self, strict=True):
             if value < 0 or (value == 0 and name != "padding"):
                 return f"{name} is {value}, but must be {'0 or more' if name == 'padding' else 'positive'}"
         return None
@@ -62,16 +71,16 @@ class Window(NamedTuple):
         """The first position at which the taps step right over the axis, and see only padding."""
         if self.dilation <= size:
             return None
-        starts = range(-self.padding, 0, self.stride)[: max(self.positions(size, ceil_mode), 0)]
+        # After `size` positions that hit, the taps fall as they did at one of those.
+        starts = range(-self.padding, 0, self.stride)[: min(max(self.positions(size, ceil_mode), 0), size + 1)]
         return next((position for position, start in enumerate(starts) if start % self.dilation >= size), None)
 
 
-def windows_of(dims: int, kernel_size: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> Sequence[Window]:
-    """The window of each axis; none at all if some argument cannot be read. No stride means the kernel size."""
-    if stride is None or (isinstance(stride, (tuple, list)) and not stride):
-        stride = kernel_size
-    columns = [per_axis(value, dims) for value in (kernel_size, stride, padding, dilation)]
-    return () if None in columns else list(map(Window, *filter(None, columns)))
+def windows_of(dims: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Window]:
+    """The window of each axis; none at all if some argument has the wrong length. No stride means the kernel size."""
+    return list(
+        map(Window, *(per_axis(sizes, dims) for sizes in (kernel_size, stride or kernel_size, padding, dilation)))
+    )
 
 
 class Pooling(NamedTuple):
@@ -82,22 +91,11 @@ class Pooling(NamedTuple):
     ceil_mode: bool
 
     @classmethod
-    def of(
-        cls,
-        dims: int,
-        input: Any,
-        kernel_size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: Any = False,
-        **_: Any,
-    ) -> Pooling | None:
-        """Read the arguments of a max pool. None if the input has no values, or the window cannot be read."""
-        if not is_real(layers_of(input)[-1]) or input.is_nested or input.dim() <= dims:
-            return None
-        windows = windows_of(dims, kernel_size, stride, padding, dilation)
-        return cls(input, windows, bool(ceil_mode)) if windows else None
+    def of(cls, call: Call, input: Tensor) -> Pooling | None:
+        """None if torch will reject the number of dimensions, or the length of an argument."""
+        dims, dilation = axes_of(call), call.arguments.get("dilation", (1,))
+        windows = windows_of(dims, call["kernel_size"], call["stride"], call["padding"], dilation)
+        return cls(input, windows, call["ceil_mode"]) if windows and input.dim() > dims else None
 
     @property
     def axes(self) -> list[tuple[int, Window]]:
