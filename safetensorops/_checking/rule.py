@@ -77,6 +77,9 @@ class Repair(NamedTuple):
 ASK_AGAIN: Any = object()
 """Or this: a pass that depends on more than the signature, such as grad mode or a backend's switch."""
 
+Verdict = str | Fault | Repair | Any | None
+"""Any of these."""
+
 
 @dataclass(frozen=True, eq=False)
 class Guard:

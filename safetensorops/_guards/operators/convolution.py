@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safetensorops._checking.call import Call
 from safetensorops._checking.integers import INT32_MAX, INT64_MAX
-from safetensorops._checking.rule import ASK_AGAIN, Repair, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Repair, Rule, Verdict
 from safetensorops._guards.operators.windows import Sizes, Window, for_axes, per_axis, windows_of
 
 CONV_WINDOW = Rule(
@@ -39,7 +39,7 @@ def check_window(
     transposed: bool = False,
     output_padding: Sizes = (0,),
     output_mask: tuple[bool, ...] = (False,),
-) -> str | Repair | None:
+) -> Verdict:
     dims, transposed = weight.dim() - 2, transposed or "transpose" in call.operator
     if not 0 < dims < input.dim() or not input.numel() or (isinstance(padding, str) and padding != "valid"):
         return None

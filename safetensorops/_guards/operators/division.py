@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from safetensorops._checking.call import Call
 from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer
-from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan_on_host
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
@@ -79,7 +79,7 @@ def check_common_multiple(input: Tensor, other: Tensor) -> str | None:
 
 
 @DIVISION_OVERFLOW.requires("aten::avg_pool2d", "aten::avg_pool3d")
-def check_average(call: Call, /, input: Tensor, divisor_override: int | None) -> str | None:
+def check_average(call: Call, /, input: Tensor, divisor_override: int | None) -> Verdict:
     if divisor_override != -1 or input.dtype != torch.int64 or not input.is_cpu:
         return None
     pool = getattr(functional, f"avg_pool{axes_of(call)}d")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.integers import INT64_MAX
-from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan, entry, first
 
 ENDLESS_LOOP = Rule(
@@ -34,7 +34,7 @@ def check_counts(count: Tensor, prob: Tensor) -> str | None:
 
 
 @ENDLESS_LOOP.requires("aten::linalg_matrix_power", "aten::matrix_power")
-def check_exponent(input: Tensor, n: int) -> str | None:
+def check_exponent(input: Tensor, n: int) -> Verdict:
     if n != -INT64_MAX - 1:
         return None
     if can_scan(input) and attempt(torch.linalg.inv, input) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 
 FAKE_QUANT_SHAPES = Rule(
@@ -29,7 +29,7 @@ def check_statistics(
     running_max: Tensor,
     ch_axis: int,
     per_row_fake_quant: bool,
-) -> str | None:
+) -> Verdict:
     if not per_row_fake_quant:
         needs = [(1, observer_on)]
     elif running_min.numel() and input.dim() > 1:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
 from safetensorops._checking.call import Call
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.switches import unobserved
 
@@ -27,7 +27,7 @@ _ORDINARY = 1e9  # a position that stays finite when it is scaled to pixels
 @NONFINITE_GRID.requires("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_2d_backward")
 def check_grid(
     call: Call, /, input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
-) -> Fault | None:
+) -> Verdict:
     if interpolation_mode != _BILINEAR or padding_mode == _ZEROS or not (grid.is_cpu and grid.is_floating_point()):
         return None
     if input.dim() != 4 or grid.shape[3:] != (2,) or not (input.numel() and grid.numel()):

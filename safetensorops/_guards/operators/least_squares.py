@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan
 
 EMPTY_LSTSQ = Rule(
@@ -17,7 +17,7 @@ EMPTY_LSTSQ = Rule(
 
 
 @EMPTY_LSTSQ.requires("aten::linalg_lstsq")
-def check_right_hand_sides(input: Tensor, b: Tensor, driver: str | None) -> str | None:
+def check_right_hand_sides(input: Tensor, b: Tensor, driver: str | None) -> Verdict:
     if not isinstance(driver, str) or driver.lower() != "gelss" or not input.is_cpu:
         return None
     if b.dim() != input.dim() or b.dim() < 2 or b.size(-1) or 0 in b.shape[:-1]:

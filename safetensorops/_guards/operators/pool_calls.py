@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetensorops._checking.call import Call
 from safetensorops._checking.integers import INT32_MAX, INT64_MAX
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Repair, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Repair, Rule, Verdict
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes, per_axis
 
@@ -27,7 +27,7 @@ _ORDINARY = 1 << 15  # no product of two such sizes wraps, and no kernel spins o
 _ENDLESS = 1 << 32  # idle steps: many seconds at the least
 
 
-def _judge(pooling: Pooling | None, find_own_fault: Callable[[Pooling], str | None]) -> Fault | None:
+def _judge(pooling: Pooling | None, find_own_fault: Callable[[Pooling], Verdict]) -> Verdict:
     if pooling is None:
         return None
     if (fault := pooling.nonsense) is None:
@@ -70,7 +70,7 @@ def _endless(pooling: Pooling, idle_steps: int) -> str | None:
     any_layout=True,
 )
 @POOL_WINDOW.requires("aten::quantized_max_pool3d", by_release=True)
-def check_max_pool(call: Call, /, input: Tensor) -> Fault | Repair | None:
+def check_max_pool(call: Call, /, input: Tensor) -> Verdict:
     pooling = Pooling.of(call, input)
     fault = _judge(pooling, lambda pooling: _max_pool_fault(pooling, call.operator.endswith("_with_indices")))
     if fault is not None or not input.is_quantized or not call.operator.endswith("max_pool2d"):
@@ -86,7 +86,7 @@ def check_max_pool(call: Call, /, input: Tensor) -> Fault | Repair | None:
     )
 
 
-def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> str | None:
+def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> Verdict:
     input, windows = pooling.input, pooling.windows
     if input.is_mkldnn:
         if blind := next((window for window in windows if window.padding >= window.kernel_size), None):
@@ -127,7 +127,7 @@ def _divisor_fault(pooling: Pooling, count_include_pad: bool, divisor: int | Non
 
 
 @POOL_WINDOW.requires(*for_axes("aten::adaptive_avg_pool{}d", axes=(1, 2)), "aten::_adaptive_avg_pool2d")
-def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Fault | None:
+def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Verdict:
     if input.dtype != torch.quint8 or input.dim() <= (dims := axes_of(call)):
         return None
     # QNNPACK is used if each output size divides its input size, which is tested axis by axis.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._guards.operators.windows import Sizes, for_axes
 
 QUANTIZED_CONV = Rule(
@@ -21,7 +21,7 @@ QUANTIZED_CONV = Rule(
 @QUANTIZED_CONV.requires(
     *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"), by_release=True
 )
-def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> str | None:
+def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
     if not stride or not dilation:
         return None
     kernel_size, is_zero_in_32_bits = tuple(weight.shape[2:]), any(step % (1 << 32) == 0 for step in stride)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.call import Call
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule
+from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 from safetensorops._findings import UnsafeIndexError
 
@@ -49,7 +49,7 @@ def check_gru(call: Call, /, hx: Tensor) -> str | None:
 
 
 @RNN_SHAPES.requires("aten::lstm")
-def check_lstm(call: Call, /, hx: Sequence[Tensor]) -> Fault | None:
+def check_lstm(call: Call, /, hx: Sequence[Tensor]) -> Verdict:
     if len(hx) != 2 or not (stack := _Stack.of(call, hx)):
         return None
     if not (fault := stack.fault(_LSTM_GATES)):
@@ -70,7 +70,8 @@ def check_onednn_layer(
     w_ih, w_hh, *biases = (call[f"weight{index}"] for index in range(4))
     rows, (_, batch, width) = _LSTM_GATES * hidden_size, input.shape
     if (w_ih.shape, w_hh.shape) != ((rows, width), (rows, hidden_size)):
-        return f"the weights {tuple(w_ih.shape)} and {tuple(w_hh.shape)} do not fit {width} features and a state of {hidden_size}"
+        shapes = f"{tuple(w_ih.shape)} and {tuple(w_hh.shape)}"
+        return f"the weights {shapes} do not fit input of {width} features and a state of {hidden_size}"
     for state in (hx_, cx_):
         if state.numel() != batch * hidden_size:
             return f"the input has a batch of {batch}, but a state is {tuple(state.shape)}"
