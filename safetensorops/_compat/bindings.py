@@ -16,6 +16,12 @@ _CASTS = {
     "byte": torch.uint8,
     "char": torch.int8,
 }
+_SPARSE_PARTS = {
+    "coo": "Any indices",
+    **dict.fromkeys(("csr", "bsr"), "Any crow_indices, Any col_indices"),
+    **dict.fromkeys(("csc", "bsc"), "Any ccol_indices, Any row_indices"),
+    "compressed": "Any compressed_indices, Any plain_indices",
+}
 
 Binding = tuple[str, tuple[str, ...], dict[str, Any]]
 """The operator, the parameters of each overload, and the arguments that are implied."""
@@ -44,6 +50,14 @@ BY_HAND: dict[str, Binding] = {
     "asarray": ("aten::as_tensor", (f"Any self, *, {_OPTIONS}, bool? copy=None",), {}),
     "tensor": ("aten::as_tensor", (f"Any self, *, {_OPTIONS}",), {"copy": True}),
     "new_tensor": ("aten::new_tensor", (f"Tensor self, Any data, *, {_OPTIONS}",), {}),
+    **{
+        f"sparse_{layout}_tensor": (
+            f"aten::sparse_{layout}_tensor",
+            (f"{parts}, Any values, t? size=None", "t size"),
+            {},
+        )
+        for layout, parts in _SPARSE_PARTS.items()
+    },
     "tolist": ("aten::tolist", ("Tensor self",), {}),
     "apply_": ("aten::apply_", ("Tensor(a!) self, t callable",), {}),
     "map_": ("aten::map_", ("Tensor(a!) self, Tensor other, t callable",), {}),

@@ -176,3 +176,25 @@ def old_file_format_fills_the_indices_in_afterwards():
     file = io.BytesIO()
     torch.save(torch.eye(300).to_sparse(), file, _use_new_zipfile_serialization=False)
     holds(torch.load(io.BytesIO(file.getvalue()), weights_only=False).to_dense(), torch.eye(300))
+
+
+def placeholder_columns():
+    return torch.sparse_csr_tensor([0, 1, 2], [-1, -1], [1.0, 1.0], (2, 2))
+
+
+@lookalike("sparse-indices")
+def indices_filled_in_later_with_the_checks_switched_off():
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        matrices = [placeholder_columns()]
+    matrices.append(torch.sparse.check_sparse_tensor_invariants(False)(placeholder_columns)())
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    for matrix in (*matrices, placeholder_columns()):
+        matrix.col_indices().copy_(torch.arange(2))
+        holds(matrix.to_dense(), [[1, 0], [0, 1]])
+
+
+@refused("sparse-indices")
+def stray_coordinate_once_the_checks_are_no_longer_switched_off():
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        torch.sparse.check_sparse_tensor_invariants.disable()
+    torch.sparse_coo_tensor([[1 << 40]], [1.0], (4,)).to_dense()

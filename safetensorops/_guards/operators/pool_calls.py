@@ -30,7 +30,8 @@ _ENDLESS = 1 << 32  # idle steps: many seconds at the least
 def _judge(pooling: Pooling | None, find_own_fault: Callable[[Pooling], Verdict]) -> Verdict:
     if pooling is None:
         return None
-    if (fault := pooling.nonsense) is None:
+    fault: Verdict = pooling.nonsense
+    if fault is None:
         fault = _wrapped_size(pooling) or find_own_fault(pooling)
     elif not (pooling.input.is_mkldnn or pooling.input.is_quantized):
         return None
@@ -107,7 +108,7 @@ def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> Verdict:
 @POOL_WINDOW.requires(*for_axes("aten::avg_pool{}d"), any_layout=True)
 def check_average_pool(
     call: Call, /, input: Tensor, count_include_pad: bool, divisor_override: int | None = None
-) -> Fault | None:
+) -> Verdict:
     return _judge(Pooling.of(call, input), lambda pooling: _divisor_fault(pooling, count_include_pad, divisor_override))
 
 

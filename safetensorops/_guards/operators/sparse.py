@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Rule, aten
 from safetensorops._checking.scanning import DEVICE_VALUES, can_scan, entry, first
 from safetensorops._compat.switches import unobserved
@@ -55,21 +56,21 @@ def note_disabling(_: None) -> None:
 
 # The constructors take lists for tensors, and infer the size, so it is the result that is checked.
 @SPARSE_INDICES.after(
-    *aten(" ".join(f"sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed"))),
-    bare=True,
+    *aten("sparse_coo_tensor sparse_compressed_tensor"),
+    *aten("sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor"),
 )
-def check_indices(args: tuple[Any, ...], kwargs: dict[str, Any], tensor: Tensor) -> None:
+def check_indices(call: Call, result: Tensor, /, check_invariants: bool | None = None) -> None:
     # Switched on, torch checks. Off is how torch.load, among others, says that the indices are yet to be filled in.
-    if kwargs.get("check_invariants") is not None or _switch.was_disabled or _switch.open_blocks():
+    if check_invariants is not None or _switch.was_disabled or _switch.open_blocks() or not is_real(result):
         return
+    if any(isinstance(part, Tensor) and part.layout is not torch.strided for part in call.arguments.values()):
+        return  # torch takes such a part, but raises at every use of it
     with unobserved():
-        parts = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not is_real(tensor) or any(part.layout is not torch.strided for part in parts):
-            return  # torch takes such a part, but raises at every use of it
-        fault = _coordinate_fault(tensor) if tensor.layout == torch.sparse_coo else _compressed_fault(tensor)
-        reporter, size = SPARSE_INDICES if tensor.is_cpu else DEVICE_VALUES, tuple(tensor.shape)
+        fault = _coordinate_fault(result) if result.layout == torch.sparse_coo else _compressed_fault(result)
     if fault is not None:
-        reporter.report(f"{fault} (the size is {size})", remedy=SPARSE_INDICES.remedy, error=UnsafeIndexError)
+        (SPARSE_INDICES if result.is_cpu else DEVICE_VALUES).report(
+            f"{fault} (the size is {tuple(result.shape)})", remedy=SPARSE_INDICES.remedy, error=UnsafeIndexError
+        )
 
 
 def _may_read(part: Tensor) -> bool:
