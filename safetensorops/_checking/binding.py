@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safetensorops._checking.call import TWINS, Call, Slot
 from safetensorops._checking.integers import as_integer
-from safetensorops._compat import bindings
+from safetensorops._compat import bindings, collectives
 from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import REQUIRED, Parameter, Role, Schema
 from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, Argument, Selector
@@ -92,7 +92,7 @@ class _Signature:
             self.positional.sort(key=lambda name: name != "self")
         after_self = [self.parameters[name].type for name in self.positional[style is Style.METHOD :]]
         self.has_varargs = self.is_python and after_self == ["List[int]"]
-        aliases = bindings.KEYWORDS if self.is_python else bindings.COLLECTIVE_KEYWORDS if self.takes_anything else {}
+        aliases = bindings.KEYWORDS if self.is_python else collectives.KEYWORDS if self.takes_anything else {}
         self.keywords = {alias: name for name in self.parameters for alias in aliases.get(name, ())}
         self.keywords |= {name: name for name in self.parameters if name not in self.outs}
 
@@ -220,6 +220,10 @@ class Binder:
                 arguments[name] = _normalised(value) if parameter.type == "int" else _plain_number(value)
                 is_described = is_described and not isinstance(value, Tensor)
         arguments.update(signature.schema.implied)
+        if self.route.style is Style.COLLECTIVE:
+            collectives.translate_method_call(self.route.operator, arguments, (*args, *kwargs.values()))
+        if "process_group" in arguments and self.route.operator.startswith("c10d::"):
+            collectives.unbox(arguments)
         return Call(self.route, signature.schema, arguments | given, slots, args, kwargs, is_described)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._compat import corrections
-from safetensorops._compat.routes import Route
+from safetensorops._compat import collectives, corrections
+from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import Role, Schema
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
@@ -88,6 +88,8 @@ class Call:
             return self.outs
         if self.operator == "aten::__setitem__" and corrections.is_basic(self["index"]):
             return _selected(self["self"], self["index"])
+        if self.operator in corrections.WRITES_ONLY:
+            return corrections.WRITES_ONLY[self.operator](self.arguments)
         return self.outs + self._in_place_operands()
 
     @property
@@ -103,6 +105,9 @@ class Call:
         for name, value in replacements.items():
             name = name if name in self.arguments else TWINS.get(name, name)
             slot = self.slots.get(name, name)
+            if self.route.style is Style.COLLECTIVE:
+                given = args[slot] if isinstance(slot, int) else kwargs.get(str(slot))
+                value = collectives.as_the_method_took(self.operator, name, given, value)
             if isinstance(slot, tuple):
                 kwargs[slot[0]] = (*kwargs[slot[0]][: slot[1]], value, *kwargs[slot[0]][slot[1] + 1 :])
             elif isinstance(slot, str):

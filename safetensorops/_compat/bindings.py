@@ -104,33 +104,3 @@ EXTRA_KEYWORDS = frozenset(
     "out requires_grad dtype layout device pin_memory names check_invariants as_tuple is_coalesced".split()
 )
 """Those that a binding may take beyond its operator's."""
-
-# Each collective's operator, and its leading parameters under that operator's names.
-_GATHERS, _PAIRS = ("output_tensors", "input_tensors"), ("output_tensor", "input_tensor")
-COLLECTIVES: dict[str, tuple[str, tuple[str, ...]]] = {
-    **{name: (f"{name}_", ("tensors",)) for name in "allreduce allreduce_coalesced broadcast recv reduce".split()},
-    **{name: (f"{name}_", _GATHERS) for name in "allgather alltoall gather reduce_scatter scatter".split()},
-    **dict.fromkeys(("_allgather_base", "all_gather_single"), ("_allgather_base_", _PAIRS)),
-    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_single"), ("_reduce_scatter_base_", _PAIRS)),
-    **dict.fromkeys(("alltoall_base", "all_to_all_single"), ("alltoall_base_", ("output", "input"))),
-    **dict.fromkeys(
-        ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
-        ("allgather_into_tensor_coalesced_", ("outputs", "inputs")),
-    ),
-    **dict.fromkeys(
-        ("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
-        ("reduce_scatter_tensor_coalesced_", ("outputs", "inputs")),
-    ),
-    "allgather_coalesced": ("allgather_coalesced_", ("output_lists", "input_list")),
-    "recv_anysource": ("recv_any_source_", ("tensors",)),
-    "send": ("send", ("tensors",)),
-}
-
-COLLECTIVE_KEYWORDS = {
-    "tensors": ("tensor",),
-    "output_tensors": ("output_tensor", "output"),
-    "input_tensors": ("input_tensor", "input"),
-    "output_tensor": ("output", "outputTensor"),
-    "input_tensor": ("input", "inputTensor"),
-    "options": ("opts", "root", "op"),
-}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import graphs
+from safetensorops._compat import collectives, graphs
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import base_of
 from safetensorops._findings.interruptions import tolerating
@@ -26,6 +26,10 @@ def _aten(names: str) -> list[str]:
 
 def _c10d(names: str) -> list[str]:
     return [f"c10d::{name}" for name in names.split()]
+
+
+def _functional(names: str) -> list[str]:
+    return [f"_c10d_functional::{name}" for name in names.split()]
 
 
 READS_NOTHING = frozenset(
@@ -61,6 +65,7 @@ OVERWRITES = frozenset(
     + _c10d("_allgather_base_ _reduce_scatter_base_ allgather_ allgather_coalesced_ allgather_into_tensor_coalesced_")
     + _c10d("alltoall_ alltoall_base_ broadcast_ gather_ recv_ recv_any_source_ reduce_scatter_ scatter_")
     + _c10d("reduce_scatter_tensor_coalesced_")
+    + _functional("broadcast_ irecv all_gather_into_tensor_out reduce_scatter_tensor_out")
     + ["fsdp::copy_", graphs.INPUT]
 )
 """They do not read what they write in place."""
@@ -72,6 +77,7 @@ ALSO_WRITTEN: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_BATCH_NORMS + _aten("instance_norm batch_norm_update_stats"), _STATISTICS),
     **dict.fromkeys(_aten("batch_norm_gather_stats batch_norm_gather_stats_with_counts"), _STATISTICS),
     **dict.fromkeys(_c10d("allreduce_ allreduce_coalesced_ broadcast_ reduce_ recv_ recv_any_source_"), ("tensors",)),
+    **dict.fromkeys(_functional("irecv batch_p2p_ops"), ("tensor", "tensors")),
     **dict.fromkeys(
         _c10d("_allgather_base_ allgather_ allgather_coalesced_ allgather_into_tensor_coalesced_ gather_ scatter_")
         + _c10d("_reduce_scatter_base_ reduce_scatter_ reduce_scatter_tensor_coalesced_ alltoall_ alltoall_base_"),
@@ -87,23 +93,21 @@ def _drops(arguments: Arguments) -> bool:
     return bool(arguments["train"]) and isinstance(arguments["p"], (int, float)) and arguments["p"] > 0
 
 
-def _receives_broadcast(arguments: Arguments) -> bool:
-    group = arguments["process_group"]
-    if isinstance(group, torch.ScriptObject):
-        group = torch.distributed.ProcessGroup.unbox(group)
-    root = arguments.get("root_rank", arguments.get("options") or 0)
-    return bool(group.rank() != getattr(root, "rootRank", root))
-
-
 WRITES_IF: dict[str, Condition] = {
     **dict.fromkeys([*_BATCH_NORMS, "aten::_native_batch_norm_legit"], lambda arguments: bool(arguments["training"])),
     **dict.fromkeys([f"{name}_" for name in _DROPOUTS], _drops),
     "aten::instance_norm": lambda arguments: bool(arguments["use_input_stats"]),
     "aten::copy_": lambda arguments: arguments["self"] is not arguments["src"],
-    "c10d::broadcast_": _receives_broadcast,
+    **dict.fromkeys(_c10d("broadcast_") + _functional("broadcast_"), collectives.receives_broadcast),
+    **dict.fromkeys(_c10d("allreduce_ reduce_") + _functional("all_reduce_"), collectives.stores_reduction),
     graphs.INPUT: lambda arguments: graphs.use_of_input().is_written,
 }
 """When the condition fails, what would have been written in place is at most read."""
+
+WRITES_ONLY: dict[str, Callable[[Arguments], list[Tensor]]] = {
+    "_c10d_functional::batch_p2p_ops": collectives.receiving_in_batch,
+}
+"""They write only some members of a list."""
 
 
 def destination_of(arguments: Arguments) -> tuple[torch.device, Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safetensorops._compat import bindings, graphs, private, schemas
+from safetensorops._compat import bindings, collectives, graphs, private, schemas
 from safetensorops._compat.schemas import Schema
 
 PACKET_MAKER, OVERLOAD_MAKER = "torch._C._jit_get_operation", "torch._C._get_operation_overload"
@@ -40,8 +40,8 @@ class Route(NamedTuple):
     def schemas(self) -> list[Schema]:
         name = self.path.rpartition(".")[2]
         if self.style is Style.COLLECTIVE:
-            operands = ", ".join(f"Any {operand}" for operand in bindings.COLLECTIVES[name][1])
-            return [schemas.parse(f"{self.operator}(t process_group, {operands}, t? options=None) -> t")]
+            names = [each.name for schema in schemas.schemas_of(self.operator, "") for each in schema.parameters]
+            return [schemas.parse(collectives.schema_of(self.operator, names))]
         if self.style in (Style.FUNCTION, Style.METHOD) and name in bindings.BY_HAND:
             operator, overloads, implied = bindings.BY_HAND[name]
             return [schemas.parse(f"{operator}({parameters}) -> Tensor", **implied) for parameters in overloads]
@@ -77,8 +77,8 @@ def _operator(name: str) -> str:
 def _collective_routes() -> Iterator[Route]:
     """Dynamo knows the functions of torch.distributed by identity, so the hooks lie beneath them."""
     for kind in ("ProcessGroup", "Backend"):
-        members = getattr(private.optional(f"torch._C._distributed_c10d.{kind}"), "__dict__", {})
-        for name, (operator, _) in bindings.COLLECTIVES.items():
+        members = getattr(private.optional(f"{collectives.C10D}.{kind}"), "__dict__", {})
+        for name, (operator, *_) in collectives.METHODS.items():
             if type(native := getattr(members.get(name), "__func__", None)) is types.BuiltinFunctionType:
                 yield Route(f"torch.distributed.{kind}.{name}", f"c10d::{operator}", Style.COLLECTIVE, native)
 

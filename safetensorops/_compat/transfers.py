@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safetensorops._compat import bindings
+from safetensorops._compat import collectives
 
 
 def _qualified(namespace: str, names: str) -> tuple[str, ...]:
@@ -24,7 +24,7 @@ SIZED_BY_VALUES = _qualified(
 """Each of these waits for the current stream, if an operand is on a device."""
 
 COLLECTIVES = (
-    *dict.fromkeys(f"c10d::{operator}" for operator, _ in bindings.COLLECTIVES.values()),
+    *collectives.OPERATORS,
     *_qualified(
         "_c10d_functional", "all_gather_into_tensor all_gather_into_tensor_coalesced all_gather_into_tensor_out"
     ),

@@ -1,0 +1,140 @@
+"""Adding a last step to a collective that is under way."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetensorops._compat import dynamo, private
+from safetensorops._compat.collectives import C10D
+from safetensorops._findings.interruptions import tolerating
+
+_Work: Any = private.optional(f"{C10D}.Work", object)
+_register = private.optional(f"{C10D}._register_work")
+_are_works_registered = private.optional(f"{C10D}._allow_inflight_collective_as_graph_input", lambda: False)
+
+
+class Ending:
+    """What remains to be done."""
+
+    given: list[Tensor]
+    """The caller's tensors that torch has not seen, and so cannot wait for."""
+
+    def finish(self) -> None:
+        """Called once, on any thread, if the collective succeeds."""
+        raise NotImplementedError
+
+    def verify(self) -> None:
+        """Called after that, by whoever waits."""
+        raise NotImplementedError
+
+    def restore(self, results: Any) -> Any:
+        """What the caller should see of these tensors, or lists of them."""
+        raise NotImplementedError
+
+
+def with_ending(result: Any, ending: Ending, *, is_async: bool = True) -> Any:
+    """In place of what a collective has returned: a Work, boxed or not, perhaps after some tensors; or a tensor."""
+    if isinstance(result, tuple):
+        return *ending.restore(result[:-1]), with_ending(result[-1], ending)
+    if isinstance(result, torch.ScriptObject):
+        return _FollowedWork(_Work.unbox(result), ending).boxed()
+    if isinstance(result, Tensor):
+        _leave_to_wait_tensor(_TensorWork(result, ending), ending)
+        return ending.restore(result)
+    followed = _FollowedWork(result, ending)
+    if is_async and _are_works_registered():
+        _leave_to_wait_tensor(followed, ending)
+    return followed
+
+
+def _leave_to_wait_tensor(work: Any, ending: Ending) -> None:
+    if _register is None:
+        work.wait()
+        return
+    for tensor in ending.given:
+        _register(tensor, work)
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._work, name)(*args, **kwargs)
+
+
+class _FollowedWork(_Work):  # type: ignore[misc]
+    """Gloo runs a future's callbacks before it marks the work as complete. So whatever waits for the work itself,
+    as a barrier does, finds the ending done, even if this object has been dropped. Only those who wait for its
+    future are woken too early, and they get another.
+    """
+
+    def __init__(self, work: Any, ending: Ending) -> None:
+        super().__init__()
+        self._work, self._ending = work, ending
+        future = None
+        with tolerating(RuntimeError):
+            future = work.get_future()
+        self._has_future = future is not None
+        if future is not None:
+            self._future = future.then(lambda done: _finish(done.value, ending))
+        else:  # gloo's reduce_scatter has no future
+            self._thread = threading.Thread(target=_finish_quietly, args=(work, ending), name="safetensorops")
+            self._thread.start()
+
+    @dynamo.skipped_with_callees
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        answer = self._work.wait(*args, **kwargs)
+        self._future.wait() if self._has_future else self._thread.join()
+        self._ending.verify()
+        return answer
+
+    def get_future(self) -> Any:
+        return self._future if self._has_future else self._work.get_future()
+
+    def result(self) -> Any:
+        return self._ending.restore(self._work.result())
+
+    def boxed(self) -> Any:
+        """A box holds only the C++ part of its Work."""
+        if self._has_future:
+            return self._work.boxed()
+        if (calling_back := private.optional(f"{C10D}.PythonCallbackWork")) is not None:
+            return calling_back(self.wait).boxed()
+        self.wait()
+        return self._work.boxed()
+
+
+for _name, _member in vars(_Work).items():
+    if callable(_member) and not _name.startswith(("__", "_pybind")) and _name not in ("unbox", *vars(_FollowedWork)):
+        setattr(_FollowedWork, _name, _delegate(_name))
+
+
+@dynamo.skipped_with_callees
+def _finish(wait: Callable[[], Any], ending: Ending) -> Any:
+    results = wait()
+    ending.finish()
+    return ending.restore(results)
+
+
+def _finish_quietly(work: Any, ending: Ending) -> None:
+    has_succeeded = False
+    with tolerating(RuntimeError):  # its own wait will say why it has failed
+        has_succeeded = work.wait()
+    if has_succeeded:
+        ending.finish()
+
+
+class _TensorWork(_Work):  # type: ignore[misc]
+    """For a functional collective, whose result may be used only after wait_tensor."""
+
+    def __init__(self, result: Tensor, ending: Ending) -> None:
+        super().__init__()
+        self._result, self._ending = result, ending
+
+    @dynamo.skipped_with_callees
+    def wait(self, timeout: object = None) -> bool:
+        _finish(lambda: private.find("torch.ops._c10d_functional.wait_tensor")(self._result), self._ending)
+        self._ending.verify()
+        return True
