@@ -17,7 +17,7 @@ ELEMENTS = 256
 COPIES = 1024
 STRIDE = 8  # copies that are timed together
 DEPTHS = (10, 10_000)
-COLUMNS = (60, 600, 6000)
+COLUMNS = (60, 600, 2400)
 SETUPS = {"plain": nullcontext, "default": installed, "strict": partial(installed, strict=True)}
 
 

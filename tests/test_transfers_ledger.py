@@ -233,6 +233,11 @@ def test_what_a_backend_like_cuda_protects_is_not_held():
     safetensorops.install()
     assert sent_temporaries(3)() == 0 and sim.state.records == 0
 
+    registered = StorageWeakRef((source := sim.register(host())).untyped_storage())
+    send(source)
+    del source
+    assert not registered.expired(), "it was taken for one of the pageable sources before it"
+
     dropped, emptied, refilled = pinned(), pinned(), pinned()
     memory = weakref.ref(dropped.untyped_storage())
     sent = [send(dropped), send(emptied), send(sim.register(host()))]
@@ -509,3 +514,18 @@ def test_exit_waits_for_copies_unless_the_program_has_failed(ending, status, out
     done = script(EXIT + ending, cwd=ROOT)
     assert (done.returncode, done.stdout) == (status, output), done.stderr
     assert ending or not done.stderr
+
+
+@pytest.mark.slow
+@native
+@on_simulated_device
+def test_compiled_graph_waits_for_its_inputs():
+    increment = torch.compile(lambda values: values.add_(1) * 2)
+    increment(torch.zeros(N))
+    safetensorops.install()
+    assert increment(torch.zeros(N).copy_(on_device(), non_blocking=True)).tolist() == [16] * N
+    source = host()
+    sent = send(source)
+    increment(source)
+    settle(sent)
+    assert {finding.rule for finding in safetensorops.findings()} == {"overwritten-in-flight"}

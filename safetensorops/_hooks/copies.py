@@ -50,6 +50,13 @@ class Recipe(NamedTuple):
     when_full: Callable[[], None]
 
 
+class Exemption(NamedTuple):
+    """Or that such a copy, on any stream, needs no entry."""
+
+    unless: Callable[[Any], bool]
+    """Called with the tensor on the host."""
+
+
 class Queue:
     """The entries of one stream. Each has a position, counted from the first that there ever was."""
 
@@ -100,7 +107,7 @@ class CopyMemo:
     def track(self, handler: Callable[..., Any], *ending: Any) -> Any:
         """Follow a recipe for the copy that has just been queued, or else ask the handler, which may return one."""
         answer = handler(*ending)
-        return None if isinstance(answer, Recipe) else answer
+        return None if isinstance(answer, (Recipe, Exemption)) else answer
 
     def forget(self) -> None:
         pass

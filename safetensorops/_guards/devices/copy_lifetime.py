@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from safetensorops._guards.devices.homes import HOMES, LIKE_FACTORIES, MAY_ALLOC
 from safetensorops._guards.devices.ledger import BUSY, LEDGER, in_flight
 from safetensorops._guards.devices.tracking import track
 from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation
-from safetensorops._hooks.copies import Recipe
+from safetensorops._hooks.copies import Exemption, Recipe
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import OUT, given, is_instance, is_true, nonempty, on_device, unstrided
 
@@ -58,21 +59,21 @@ _TRACKING: dict[str, Any] = {"shortcut": LEDGER.memo.track, "without_native": Tr
 
 
 @FREED_IN_FLIGHT.after(*CONVERSIONS, when=_NON_BLOCKING, outcome=Outcome.NOT_SELF, **_TRACKING)
-def track_conversion(result: Any, /, self: Any, non_blocking: Any) -> Recipe | None:
+def track_conversion(result: Any, /, self: Any, non_blocking: Any) -> Recipe | Exemption | None:
     return _contained(track(self, result, is_fresh=True)) if non_blocking else None
 
 
 @FREED_IN_FLIGHT.after(*aten("copy_"), when=_CROSSES, **_TRACKING)
-def track_copy(self: Any, src: Any, non_blocking: Any) -> Recipe | None:
+def track_copy(self: Any, src: Any, non_blocking: Any) -> Recipe | Exemption | None:
     return _contained(track(src, self)) if non_blocking else None
 
 
-def _contained(recipe: Recipe | None) -> Recipe | None:
+def _contained(recipe: Recipe | Exemption | None) -> Recipe | Exemption | None:
     """The native core will call its functions directly."""
-    if recipe is None:
-        return None
-    share = recipe.share and contain(FREED_IN_FLIGHT.name, recipe.share, even_if_off=True)
-    return recipe._replace(share=share, when_full=contain(FREED_IN_FLIGHT.name, recipe.when_full, even_if_off=True))
+    safely = partial(contain, FREED_IN_FLIGHT.name, even_if_off=True)
+    if isinstance(recipe, Recipe):
+        return recipe._replace(share=recipe.share and safely(recipe.share), when_full=safely(recipe.when_full))
+    return recipe and Exemption(safely(recipe.unless))
 
 
 @FREED_IN_FLIGHT.after(*aten("_foreach_copy_"), when=_CROSSES, without_native=True, by_release=True)

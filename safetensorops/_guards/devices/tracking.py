@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safetensorops._checking import causes
 from safetensorops._compat import storages
+from safetensorops._compat.backends import is_pinned
 from safetensorops._compat.parts import parts_of
 from safetensorops._compat.streams import Backend, backend_of
 from safetensorops._compat.tensors import base_of, is_real
@@ -18,12 +19,12 @@ from safetensorops._guards.devices.homes import HOMES
 from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._guards.devices.ledger.book import COPY_WEIGHT
 from safetensorops._guards.devices.ledger.records import ARRIVING, COPIED_FROM, COPIED_TO, LEAVING, span_of
-from safetensorops._hooks.copies import Recipe, Side
+from safetensorops._hooks.copies import Exemption, Recipe, Side
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def track(source: Any, destination: Any, *, is_fresh: bool = False) -> Recipe | None:
+def track(source: Any, destination: Any, *, is_fresh: bool = False) -> Recipe | Exemption | None:
     """Protect both ends of a copy that has just been queued. A fresh destination was allocated for it."""
     sources, destinations = parts_of(source), parts_of(destination)
     if len(sources) != len(destinations):  # some backends have sparse tensors but do not show their parts
@@ -35,7 +36,7 @@ def track(source: Any, destination: Any, *, is_fresh: bool = False) -> Recipe | 
     return recipes[0] if is_plain and not LEDGER.captures else None
 
 
-def _track_pair(source: Tensor, destination: Tensor, is_fresh: bool) -> Recipe | None:
+def _track_pair(source: Tensor, destination: Tensor, is_fresh: bool) -> Recipe | Exemption | None:
     arrives = destination.is_cpu
     host, far = (destination, source) if arrives else (source, destination)
     if (backend := backend_of(far.device)) is None or not far.numel():
@@ -45,10 +46,11 @@ def _track_pair(source: Tensor, destination: Tensor, is_fresh: bool) -> Recipe |
         _track_device_end(destination, COPIED_TO, is_fresh)
         return None
     if arrives and backend.traits.fills_at_once(host):
-        return None
+        return Exemption(unless=is_pinned)
     if not arrives and backend.traits.reads_at_once(host, far, non_blocking=True):
         _track_device_end(far, COPIED_TO, is_fresh)
-        return None
+        is_alone = not HOMES.may_matter(backend.current_stream())
+        return Exemption(unless=is_pinned) if is_alone and backend.traits.stages_pageable_uploads else None
     return _track_host_end(host, far, backend, arrives=arrives, is_fresh=is_fresh and not arrives)
 
 

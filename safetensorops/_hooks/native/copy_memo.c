@@ -83,7 +83,12 @@ static bool describe(Copy *copy, PyObject *args, PyObject *kwargs, PyObject *des
     return copy->elements > 0 && storage_is_on_host(tensor_storage(tensors[host]));
 }
 
-/* A new reference to the recipe for this likeness and the current stream, or NULL. */
+static bool is_exemption(PyObject *answer)
+{
+    return PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == 1;
+}
+
+/* A new reference to the exemption for this likeness, or to its recipe for the current stream; else NULL. */
 static PyObject *find_recipe(CopyMemo *memo, const Likeness *likeness)
 {
     PyObject *stream = NULL, *found = NULL;
@@ -92,6 +97,9 @@ static PyObject *find_recipe(CopyMemo *memo, const Likeness *likeness)
             continue;
         }
         found = Py_NewRef(memo->recipes[i]);
+        if (is_exemption(found)) {
+            break;
+        }
         stream = stream != NULL ? stream : PyObject_CallNoArgs(PyTuple_GET_ITEM(found, RECIPE_CURRENT_STREAM));
         if (stream == NULL || PyObject_RichCompareBool(stream, PyTuple_GET_ITEM(found, RECIPE_STREAM), Py_EQ) != 1) {
             Py_CLEAR(found);
@@ -182,6 +190,15 @@ static int follow(CopyMemo *memo, const Copy *copy, PyObject *recipe, uint64_t g
     return PyErr_Occurred() ? -1 : 1;
 }
 
+/* 1 if the copy needs no entry, 0 if Python must see it, -1 on an error. */
+static int is_exempt(const Copy *copy, PyObject *exemption)
+{
+    PyObject *answer = PyObject_CallOneArg(PyTuple_GET_ITEM(exemption, 0), copy->host);
+    int exempt = answer == NULL ? -1 : answer == Py_False;
+    Py_XDECREF(answer);
+    return exempt;
+}
+
 static bool is_recipe(PyObject *answer)
 {
     return PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == RECIPE_FIELDS
@@ -198,13 +215,13 @@ static PyObject *memo_track(PyObject *self, PyObject *const *args, Py_ssize_t co
     uint64_t generation = memo->generation;
     bool is_plain = describe(&copy, args[1], args[2], args[3]) && !is_unusual(memo, copy.host);
     PyObject *recipe = is_plain ? find_recipe(memo, &copy.likeness) : NULL;
-    int is_entered = recipe == NULL ? 0 : follow(memo, &copy, recipe, generation);
+    int is_done = recipe == NULL ? 0 : is_exemption(recipe) ? is_exempt(&copy, recipe) : follow(memo, &copy, recipe, generation);
     Py_XDECREF(recipe);
-    if (is_entered != 0 || PyErr_Occurred()) {
-        return is_entered > 0 ? Py_NewRef(Py_None) : NULL;
+    if (is_done != 0 || PyErr_Occurred()) {
+        return is_done > 0 ? Py_NewRef(Py_None) : NULL;
     }
     PyObject *answer = PyObject_Vectorcall(args[0], args + 1, 3, NULL);
-    if (answer == NULL || !is_recipe(answer)) {
+    if (answer == NULL || !(is_recipe(answer) || is_exemption(answer))) {
         return answer;
     }
     if (is_plain && generation == memo->generation) {

@@ -9,7 +9,7 @@ import torch
 
 from tests.simdev import device as sim
 from tests.simdev.cases import lookalike, repaired
-from tests.simdev.rigs import N, device, did_not_wait, fetch, host, on_device, pinned, send, settle
+from tests.simdev.rigs import N, device, did_not_wait, fetch, hold_back, host, on_device, pinned, send, settle
 
 EARLY, OVERWRITTEN, EXPORTED = "early-read", "overwritten-in-flight", "exported-in-flight"
 
@@ -347,6 +347,7 @@ def source_read_in_flight():
 @lookalike(OVERWRITTEN)
 def double_buffering_in_any_layout():
     for halves in (pinned(2, N), pinned(N, 2).t(), pinned(16, 2, 16).transpose(0, 1)):
+        hold_back()
         sent = send(halves[0])
         halves[1].fill_(1)
         halves[1] = 2

@@ -180,9 +180,11 @@ class Progress:
         count, marks, pool = lane.count, lane.marks, self._pools[lane.backend]
         if not lane.is_sealed and lane.backend.is_idle(lane.stream):
             finished.append(lane.release(count))
-        while marks and (marks[0].end <= lane.released or marks[0].event is None or marks[0].event.query()):
-            finished.append(lane.release(marks[0].end))
-            mark = marks.popleft()
+        while marks and ((mark := marks[0]).end <= lane.released or mark.event is None or mark.event.query()):
+            finished.append(lane.release(mark.end))
+            if not marks or marks[0] is not mark:
+                continue  # a signal handler or a finalizer has polled meanwhile
+            marks.popleft()
             # An event that another thread is about to wait for must not be recorded again.
             if mark.event is not None and not mark.is_awaited and len(pool) < _POOLED_EVENTS:
                 pool.append(mark.event)
