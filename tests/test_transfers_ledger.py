@@ -516,6 +516,15 @@ def test_exit_waits_for_copies_unless_the_program_has_failed(ending, status, out
     assert ending or not done.stderr
 
 
+@native
+def test_fake_tensors_of_an_absent_device_are_passed_over():
+    safetensorops.install(strict=True)
+    with torch._subclasses.FakeTensorMode(), mock.patch.object(stream_order, "FOLLOWED_ON_ONE_STREAM", 10**9):
+        stream_order._resting.discard(id(stream_order._resting))
+        fake = torch.empty(3, device="xpu")
+        assert torch.ops.aten.neg.out(fake, out=fake).is_xpu
+
+
 @pytest.mark.slow
 @native
 @on_simulated_device

@@ -28,7 +28,7 @@ class Access(NamedTuple):
 
 
 def accesses(call: Call) -> list[Access]:
-    reads, writes = call.reads, call.writes
+    reads, writes = call.reads, [*filter(is_real, call.writes)]
     if call.operator in transfers.COPIES and writes:
         pairs = zip(tensors_in([call["src"]]), tensors_in([call["self"]]), strict=False)
         found = [access for pair in pairs for access in _of_copy(*pair, bool(call["non_blocking"]))]
@@ -37,7 +37,7 @@ def accesses(call: Call) -> list[Access]:
         found += [
             Access(tensor, True, _device_of(call) if tensor.is_cpu else backend_of(tensor.device)) for tensor in writes
         ]
-    return [access for access in found if is_real(access.tensor) and (access.tensor.is_cpu or access.backend)]
+    return [access for access in found if access.tensor.is_cpu or access.backend]
 
 
 def touches_part(call: Call) -> bool:
