@@ -28,10 +28,28 @@ extern THREAD_LOCAL Progress *progress_here;
 
 Progress *progress_enrol(void);
 
-static inline Progress *progress_of_this_thread(void)
+static inline Progress *progress_looked_up(void)
 {
     Progress *progress = progress_here;
     return progress != NULL ? progress : progress_enrol();
+}
+
+static inline Progress *progress_of_this_thread(void)
+{
+#if defined(__linux__) && __GNUC__ >= 11 && (defined(__x86_64__) || defined(__aarch64__))
+    /* A module's thread-local variable takes a call into the loader, whose code an operator pushes out of the cache. */
+    static struct {
+        const void *thread;
+        Progress *progress;
+    } latest;
+    if (latest.thread != __builtin_thread_pointer()) {
+        latest.progress = progress_looked_up();
+        latest.thread = __builtin_thread_pointer();
+    }
+    return latest.progress;
+#else
+    return progress_looked_up();
+#endif
 }
 
 #endif
