@@ -1,5 +1,6 @@
 """Single calls on tensors so small that torch does almost no work, which is where a hook shows most."""
 
+import itertools
 import timeit
 from typing import NamedTuple
 
@@ -12,8 +13,6 @@ SAMPLE_SECONDS = 2e-4  # short enough to fall between interruptions
 
 class Call(NamedTuple):
     statement: str
-    target: float | None = None
-    """The most that the default tier may cost, as a ratio to plain torch."""
     setup: str = ""
     note: str = ""
 
@@ -23,36 +22,38 @@ class Call(NamedTuple):
 
     def timer(self):
         """Operands are made afresh for each sample, so that no call's marks on a tensor slow down another."""
-        namespace = {"torch": torch, "F": torch.nn.functional, "nn": torch.nn, "np": np}
+        namespace = {"torch": torch, "F": torch.nn.functional, "nn": torch.nn, "np": np, "aten": torch.ops.aten}
+        namespace["numbers"] = itertools.count(3)
         timer = timeit.Timer(self.statement, f"{OPERANDS}\n{self.setup}\n{self.statement}", globals=namespace)
         number = max(5, int(SAMPLE_SECONDS / min(timer.repeat(5, 20)) * 20))
         return lambda: min(timer.repeat(5, number)) / number
 
 
-BUDGETED = [
-    Call("a + b", 1.03),
-    Call("torch.add(a, b)", 1.05),
-    Call("a.to(torch.float32)", 1.05, note="no copy"),
-    Call("a.to(torch.float64)", 1.05),
-    Call("a.copy_(b)", 1.05),
-    Call("F.max_pool2d(x, 2)", 1.10, "x = torch.ones(1, 2, 8, 8)"),
-    Call('a.to("cpu", non_blocking=True)', 1.25),
-    Call("torch.add(a, b, out=c)", 1.5),
-    Call("a.resize_(16)", 1.6),
-    Call("a.data = b", 2.0),
-]
+IMAGE = "x = torch.ones(1, 2, 8, 8)"
+
+COMPARED = [Call("a + b"), Call("a.to(torch.float64)"), Call("torch.from_numpy(array)", "array = np.ones(16)")]
+"""These are also timed under the other ways to watch torch."""
 
 OTHERS = [
+    Call("torch.add(a, b)"),
+    Call("aten.add.Tensor(a, b)"),
+    Call("a.copy_(b)"),
+    Call("a.add_(b)"),
+    Call("left.mul_(right)", "left, right = torch.ones(4, 4).chunk(2, 1)", "halves of one storage"),
     Call("a[3]"),
     Call("a[3] = 1.0"),
-    Call("a.add_(b)"),
-    Call("torch.from_numpy(array)", setup="array = np.ones(16)"),
-    Call("a.numpy()"),
-    Call("a.set_(b)"),
-    Call("torch.empty(0).resize_(16)", note="growing"),
+    Call("F.embedding(ids, table)", "ids, table = torch.arange(16), torch.ones(100, 4)"),
+    Call("F.cross_entropy(x, y)", "x, y = torch.ones(4, 4), torch.arange(4)"),
+    Call("F.max_pool2d(x, 2)", IMAGE),
+    Call("F.max_pool2d(x, 2, next(numbers))", IMAGE, "a new signature each time"),
+    Call('torch.div(i, i, rounding_mode="trunc")', "i = torch.arange(1, 17)"),
+    Call('a.to("cpu", non_blocking=True)'),
+    Call("torch.add(a, b, out=c)"),
     Call("torch.add(a, b, out=torch.empty(0))", note="growing"),
-    Call("a.data = b", setup="a.requires_grad_(); loss = a * a", note="held by a graph"),
-    Call('torch.div(i, i, rounding_mode="trunc")', setup="i = torch.arange(1, 17)"),
-    Call("F.cross_entropy(x, y)", setup="x, y = torch.ones(4, 4), torch.arange(4)"),
+    Call("a.resize_(16)"),
+    Call("torch.empty(0).resize_(16)", note="growing"),
+    Call("a.set_(b)"),
+    Call("a.data = b"),
+    Call("a.numpy()"),
     Call("nn.MaxPool2d(2)"),
 ]

@@ -2,7 +2,7 @@
 
 from benchmarks.markdown import duration, ratio
 from benchmarks.setups import CONTROL, DEFAULT, PLAIN, STRICT
-from benchmarks.timing import median_ratio
+from benchmarks.timing import median_ratio, median_time
 
 COLOURS = {DEFAULT: "#0b6e99", STRICT: "#6db6d6"}
 NAMES = {
@@ -30,7 +30,7 @@ def draw(samples, caption, path):
         )
         panel.bar_label(bars, [ratio(value) for value in ratios.values()], padding=3, fontsize=9)
         panel.axvline(1, color="#333333", linewidth=0.8, linestyle=":")
-        panel.set_title(f"{label.replace('`', '')}, {duration(min(plain.values()))}", loc="left", fontsize=9.5)
+        panel.set_title(f"{label.replace('`', '')}, {duration(median_time(plain))}", loc="left", fontsize=9.5)
         panel.margins(x=0.18)
         panel.set_xticks([])
         panel.tick_params(length=0)

@@ -1,20 +1,19 @@
 """Print, per family of hazards, how many cases plain torch, its debug switches and each tier contain.
 
-A case is contained if it raises an exception before it goes wrong, or if it runs correctly to its end.
+A case is contained if it is seen to raise, to make a finding, or to end well where plain torch was seen to go wrong.
 """
 
 import argparse
 import os
 from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from benchmarks.markdown import table
-from benchmarks.setups import DEFAULT, STRICT, detect_anomaly
+from benchmarks.setups import DEFAULT, PLAIN, STRICT, detect_anomaly
 from benchmarks.simulation import why_no_device
-from safetensorops._runtime.engine import RULES
 from tests.cases import all_cases
 from tests.isolation import isolated
 from tests.simdev import cases as copies
@@ -36,33 +35,34 @@ def on_simulated_device(switches):
 
 
 COLUMNS = {
-    "plain torch": (None, nullcontext),
+    PLAIN: (None, nullcontext),
     "torch's debug switches": (None, debug_switches),
     DEFAULT: ({}, nullcontext),
     STRICT: ({"strict": True}, nullcontext),
 }
 
 
-def outcome_of(case, options, switches):
+@cache
+def ending_of(case, column):
+    options, switches = COLUMNS[column]
     if isinstance(case, copies.Case):
-        return isolated(case.function, options, around=partial(on_simulated_device, switches)).outcome
-    return isolated(case.function, options, around=switches, seconds=3 if case.hangs else 120).outcome
+        return isolated(case.function, options, around=partial(on_simulated_device, switches))
+    return isolated(case.function, options, around=switches, seconds=3 if case.hangs else 120)
 
 
-def is_contained(case, options, switches):
-    outcome = outcome_of(case, options, switches)
-    if outcome == "ok" and getattr(case, "latent", False):  # so it ends on plain torch too: only its repair counts
-        is_on = options is not None and (options.get("strict") or not RULES[case.rules[0]].strict)
-        return case.kind == "repaired" and is_on
-    return outcome in ("ok", "raised")
+def is_contained(case, column):
+    ending = ending_of(case, column)
+    is_harm_visible = ending_of(case, PLAIN).outcome != "ok"
+    return ending.outcome == "raised" or (ending.outcome == "ok" and (bool(ending.findings) or is_harm_visible))
 
 
-def is_disturbed(case, options, switches):
-    return outcome_of(case, options, switches) != "ok"
+def is_disturbed(case, column):
+    ending = ending_of(case, column)
+    return ending.outcome != "ok" or bool(ending.findings)
 
 
 def count(cases, judge):
-    return Counter(column for case in cases for column, how in COLUMNS.items() if judge(case, *how))
+    return Counter(column for case in cases for column in COLUMNS if judge(case, column))
 
 
 def family_of(case):

@@ -1,4 +1,4 @@
-"""Print what the guards cost, as Markdown tables, and draw the README's chart. It takes two minutes."""
+"""Print what the guards cost, as Markdown tables, and draw the README's chart. It takes four minutes."""
 
 import argparse
 import importlib.util
@@ -7,26 +7,21 @@ import os
 import platform
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 
 import safetensorops
-from benchmarks import calls, chart, steps, switching
+from benchmarks import calls, chart, pipelines, steps, switching
 from benchmarks.markdown import duration, ratio, table
-from benchmarks.setups import CONTROL, COSTLY_IN_A_STEP, DEFAULT, PLAIN, SETUPS, STRICT
-from benchmarks.timing import best_of, fastest_call, median_ratio, sample_times
+from benchmarks.setups import CONTROL, COSTLY, DEFAULT, PLAIN, SETUPS, STRICT
+from benchmarks.timing import fastest_call, median_ratio, median_time, sample_times
 from safetensorops._checking import containment
 
 CHART = Path(__file__).resolve().parent.parent / "docs" / "overhead.png"
-CHARTED = (
-    "`a + b`",
-    "`a.to(torch.float64)`",
-    "`a.resize_(16)`",
-    "Step of a tiny CNN",
-    "Step of a small transformer",
-    "Step under FSDP2",
-)
+TIERS = {name: SETUPS[name] for name in (PLAIN, DEFAULT, STRICT, CONTROL)}
+COMPARED_RUNS = ("DataLoader over NumPy rows", "Step of a tiny CNN", "Step of a small transformer")
 
 
 def machine():
@@ -36,44 +31,34 @@ def machine():
     return f"torch {torch.__version__}, Python {platform.python_version()}, {processor}, one thread"
 
 
-def ratio_table(samples, targets):
-    others = [name for name in SETUPS if name != PLAIN]
-    header = ["Call", PLAIN, *(["target"] if targets else []), *others]
-    rows = []
-    for label, by_setup in best_of(samples).items():
-        ratios = {name: by_setup[name] / by_setup[PLAIN] for name in others}
-        cells = {name: ratio(value) for name, value in ratios.items()}
-        if round(ratios[DEFAULT], 2) > targets.get(label, math.inf):
-            cells[DEFAULT] += " (missed)"
-        rows.append([label, duration(by_setup[PLAIN]), *([ratio(targets[label])] if targets else []), *cells.values()])
-    return table(header, rows)
-
-
-def median_table(samples):
-    columns = (DEFAULT, STRICT, CONTROL)
+def ratio_table(title, samples, setups):
+    others = [name for name in setups if name != PLAIN]
     rows = [
-        [label, f"{len(by[PLAIN]):,}", *(f"{median_ratio(by[name], by[PLAIN]):.3f}×" for name in columns)]  # noqa: RUF001
+        [label, duration(median_time(by[PLAIN])), *(ratio(median_ratio(by[name], by[PLAIN])) for name in others)]
         for label, by in samples.items()
     ]
-    return table(["Median of the rounds", "rounds", *columns], rows)
+    return table([title, PLAIN, *others], rows)
 
 
-def sample_calls(some, seconds):
-    return sample_times(SETUPS, {call.label: call.timer() for call in some}, seconds=seconds)
-
-
-def sample_steps(seconds):
-    functions = steps.all_steps()
-    timers = {label: fastest_call(step) for label, step in functions.items()}
-    samples = sample_times(SETUPS, timers, seconds=seconds, costly=COSTLY_IN_A_STEP)
-    if not all(math.isfinite(step()) for step in functions.values()):
-        sys.exit("a model diverged, so its time means nothing")
+def sample(timers, seconds):
+    """Those that the chart shows are timed under every setup, and the others in the tiers alone."""
+    compared = {label for label in timers if label in COMPARED_RUNS} | {call.label for call in calls.COMPARED}
+    samples = {}
+    for label, timer in timers.items():
+        setups = SETUPS if label in compared else TIERS
+        samples |= sample_times(setups, {label: timer}, seconds=seconds / len(timers), costly=COSTLY)
     return samples
+
+
+def sample_runs(functions, seconds):
+    for function in functions.values():
+        function()  # which may compile
+    return sample({label: fastest_call(function) for label, function in functions.items()}, seconds)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=110, help="time to measure for; more lowers the noise")
+    parser.add_argument("--seconds", type=float, default=200, help="time to measure for; more lowers the noise")
     parser.add_argument("--chart", type=Path, default=CHART, help="where to draw (default: docs/overhead.png)")
     arguments = parser.parse_args()
     os.environ.pop("SAFETENSOROPS", None)
@@ -81,21 +66,25 @@ def main():
     torch.set_num_threads(1)
 
     print(f"{machine()}\n", flush=True)
-    samples = sample_calls(calls.BUDGETED, 0.15 * arguments.seconds)
-    step_samples = sample_steps(0.65 * arguments.seconds)
-    samples |= step_samples
-    targets = dict.fromkeys(samples, steps.TARGET) | {call.label: call.target for call in calls.BUDGETED}
-    print(ratio_table(samples, targets), flush=True)
-    print(median_table(step_samples), flush=True)
-    print(ratio_table(sample_calls(calls.OTHERS, 0.12 * arguments.seconds), {}), flush=True)
-    print(table(["Switching", "time", "target"], switching.rows(0.08 * arguments.seconds)))
+    warnings.simplefilter("ignore")  # that an array is read-only
+    samples = sample({call.label: call.timer() for call in calls.COMPARED + calls.OTHERS}, 0.25 * arguments.seconds)
+    print(ratio_table("Call", samples, TIERS), flush=True)
+    runs = sample_runs(pipelines.all_pipelines(), 0.15 * arguments.seconds)
+    training = steps.all_steps()
+    runs |= sample_runs(training, 0.55 * arguments.seconds)
+    if not all(math.isfinite(step()) for step in training.values()):
+        sys.exit("a model diverged, so its time means nothing")
+    print(ratio_table("Work", runs, TIERS), flush=True)
+    compared = {label: by for label, by in (samples | runs).items() if len(by) == len(SETUPS)}
+    print(ratio_table("Other ways to watch", compared, [name for name in SETUPS if name not in TIERS]), flush=True)
+    print(table(["Switching", "time"], switching.rows(0.05 * arguments.seconds)))
     if problems := safetensorops.findings() or containment.bugs:
         sys.exit(f"these calls were meant to be safe: {problems}")
 
     if importlib.util.find_spec("matplotlib") is None:
         print("The chart needs matplotlib: pip install matplotlib")
     else:
-        chart.draw({label: samples[label] for label in CHARTED}, machine(), arguments.chart)
+        chart.draw(compared, machine(), arguments.chart)
         print(f"The chart is in {arguments.chart}")
 
 

@@ -75,4 +75,4 @@ SETUPS = {
     "detect_anomaly": detect_anomaly,
     CONTROL: nullcontext,
 }
-COSTLY_IN_A_STEP = ("function mode", "dispatch mode", "detect_anomaly")
+COSTLY = ("function mode", "dispatch mode", "detect_anomaly")

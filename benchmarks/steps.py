@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-TARGET = 1.02
-
 
 def cnn():
     model = nn.Sequential(
@@ -34,6 +32,11 @@ def sharded_transformer():
     return model, inputs, labels
 
 
+def compiled_transformer():
+    model, inputs, labels = transformer()
+    return torch.compile(model), inputs, labels
+
+
 def step_of(make_model, make_optimizer=torch.optim.SGD, **options):
     """A function that takes one step and returns the loss."""
     torch.manual_seed(0)
@@ -57,4 +60,5 @@ def all_steps():
         "Step of a small transformer": step_of(transformer, torch.optim.AdamW, lr=rate),
         "Step under FSDP2": step_of(sharded_transformer, lr=rate),
         "Step with fused Adam": step_of(transformer, torch.optim.Adam, lr=rate, fused=True),
+        "Step compiled by inductor": step_of(compiled_transformer, lr=rate),
     }

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -39,7 +40,7 @@ def _start_up(seconds):
     """In two empty environments, of which one has the start-up hook."""
     hook = Path(sysconfig.get_path("purelib"), "safetensorops.pth")
     if not hook.exists():
-        return [("Interpreter start-up", "not measured: the package is not installed", "")]
+        return [("Interpreter start-up", "not measured: the package is not installed")]
     with tempfile.TemporaryDirectory() as folder:
         bare, hooked = Path(folder, "bare"), Path(folder, "hooked")
         for environment in (bare, hooked):
@@ -56,22 +57,30 @@ def _start_up(seconds):
             "The same with `SAFETENSOROPS=1`": starting(hooked, SAFETENSOROPS="1"),
         }
         times = best_times({"": nullcontext}, timers, seconds=seconds)
-    return [(label, duration(time[""]), "") for label, time in times.items()]
+    return [(label, duration(time[""])) for label, time in times.items()]
+
+
+def _first_install():
+    """With bytecode cached, as it is after `pip install`. The first run writes it."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = _environment(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
+        times = [
+            float(subprocess.check_output([sys.executable, "-c", FIRST_INSTALL], env=environment)) for _ in range(6)
+        ]
+    return statistics.median(times[1:])
 
 
 def rows(seconds):
-    """What was measured, its time and its target."""
+    """What was measured, and its time."""
     statements = [
-        ("`install()` and `uninstall()`, once warm", "install(); uninstall()", nullcontext, 1, "5 ms"),
-        ("A guarded call that switches the hooks on and off", "step()", nullcontext, 1, "5 ms"),
-        ("A guarded call, while installed", "step()", installed, 50, "10 µs"),
-        ("An empty `with guard():`, while installed", "with guard(): pass", installed, 50, "10 µs"),
+        ("`install()` and `uninstall()`, once warm", "install(); uninstall()", nullcontext, 1),
+        ("The same in the strict tier", "install(strict=True); uninstall()", nullcontext, 1),
+        ("A guarded call that switches the hooks on and off", "step()", nullcontext, 1),
+        ("A guarded call, while installed", "step()", installed, 50),
+        ("An empty `with guard():`, while installed", "with guard(): pass", installed, 50),
     ]
-    first = min(
-        float(subprocess.check_output([sys.executable, "-c", FIRST_INSTALL], env=_environment())) for _ in range(2)
-    )
     return [
-        *((label, duration(_statement(*how, seconds / 8)), target) for label, *how, target in statements),
-        ("Importing the package and the first `install()`", duration(first), ""),
+        *((label, duration(_statement(*how, seconds / 8))) for label, *how in statements),
+        ("Importing the package and the first `install()`", duration(_first_install())),
         *_start_up(seconds / 2),
     ]

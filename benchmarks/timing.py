@@ -1,4 +1,4 @@
-"""Comparing times on a machine that is never quiet: the best of many short, interleaved rounds."""
+"""Comparing times on a machine that is never quiet: the median of the ratios within many short rounds."""
 
 import gc
 import itertools
@@ -36,8 +36,12 @@ def best_times(setups, timers, **options):
     return best_of(sample_times(setups, timers, **options))
 
 
+def median_time(times):
+    return statistics.median(times.values())
+
+
 def median_ratio(times, baseline):
-    """Compares within each round. A long call seldom runs undisturbed, so its best time is largely luck."""
+    """Compares within each round, so that a slow spell of the machine cancels out."""
     return statistics.median(time / baseline[round] for round, time in times.items())
 
 

@@ -22,8 +22,11 @@ from torch.utils._pytree import tree_flatten
 
 from safetensorops import guard
 from safetensorops._checking import containment
+from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._runtime import registry
 from tests.workloads import fingerprint
 
+BINDING = Rule("tests/binding", summary="", explanation="", remedy="")
 TIERS = {"default": guard(), "strict": guard(strict=True)}
 
 
@@ -133,6 +136,9 @@ def compare(name, observe_under, tally):
             tally[tier, "unstable"] += len(unstable)
             problems = {index: problem for index, problem in problems.items() if index not in unstable}
         tally.update((tier, "differ" if problem else "agree") for problem in problems.values())
+        if unbound := containment.bugs.pop(BINDING.name, None):
+            problems[-1] = unbound
+            tally[tier, "differ"] += 1
         for index, problem in [item for item in problems.items() if item[1]][:1]:
             print(f"{name}, sample {index}, {tier} tier: {problem}", flush=True)
 
@@ -141,7 +147,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.opinfo", description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="only the entries whose names match")
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="thin each group to about so many")
+    parser.add_argument("--bind", action="store_true", help="also bind every call to its schema, as a check would")
     arguments = parser.parse_args()
+    if arguments.bind:
+        BINDING.before(EVERY_OPERATOR)(lambda call, /: call.reads + call.writes)
+        registry.register(BINDING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)  # this also fills fresh memory

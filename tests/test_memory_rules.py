@@ -1,13 +1,18 @@
 """What the catalogue of cases cannot say about the memory rules: policies, places, and leaving nothing behind."""
 
+import ctypes
+import mmap
+import tempfile
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import safetensorops
-from safetensorops import UnsafeOperationError
+from safetensorops import UnsafeOperationError, _hooks
 from safetensorops._runtime import engine
-from tests.cases import free
+from tests.cases import BIG, free
 from tests.cases.autograd import (
     FUSES_ON_CPU,
     SHOWS_SAVED_TENSORS,
@@ -120,7 +125,7 @@ def sum_through_torchscript():
 @needs_marks
 def test_a_mark_stops_callers_that_python_cannot_see():
     assert isolated(sum_through_torchscript, {}).outcome == "crash"
-    ending = isolated(sum_through_torchscript, {"strict": True})
+    ending = isolated(sum_through_torchscript, {"strict": True, "rules": {"cpp-callers": "off"}})
     assert ending.outcome == "raised" and "Cannot access data pointer" in ending.detail
 
 
@@ -152,3 +157,62 @@ def test_an_early_fused_step_is_reported_without_a_bump_under_log():
         step(torch.optim.SGD([p], lr=1, fused=True))
         loss.backward()
     assert p._version == 0 and [finding.rule for finding in found] == ["early-fused-step"]
+
+
+def shortened():
+    (tensor := torch.ones(BIG)).untyped_storage().resize_(16)
+    return tensor
+
+
+def read_only():
+    with tempfile.TemporaryFile() as file:
+        file.truncate(4 * BIG)
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.float32)
+
+
+def unmapped():
+    with mmap.mmap(-1, 4 * BIG) as memory:
+        return torch.frombuffer(memory, dtype=torch.float32)
+
+
+def update(tensor):
+    return tensor.add_(1).sum()
+
+
+class Updating(nn.Module):
+    forward = staticmethod(update)
+
+
+def custom_operator(tensor):
+    library = torch.library.Library("memory_routes", "DEF")
+    library.define("clear(Tensor(a!) tensor) -> ()")
+    library.impl("clear", lambda tensor: ctypes.memset(tensor.data_ptr(), 0, 4 * BIG) and None, "CPU")
+    torch.ops.memory_routes.clear(tensor)
+
+
+MEMORY_ROUTES = {
+    "function": lambda tensor: torch.neg(input=torch.ones(BIG), out=tensor),
+    "packet": lambda tensor: torch.ops.aten.add_(tensor, 1),
+    "overload": lambda tensor: torch.ops.aten.neg.out(torch.ones(BIG), out=tensor),
+    "list": lambda tensor: torch._foreach_add_([torch.ones(2), tensor], 1),
+    "custom operator": custom_operator,
+    "export": lambda tensor: torch.export.export(Updating(), (torch.ones(BIG),)).module()(tensor),
+    "script": lambda tensor: torch.jit.trace(update, torch.ones(2))(tensor),
+    "inductor": lambda tensor: [(compiled := torch.compile(update))(torch.ones(BIG)), compiled(tensor)],
+}
+UNSOUND = {"freed-storage": shortened, "read-only-mapping": read_only, "borrowed-memory": unmapped}
+
+
+def use(rule, route):
+    with safetensorops.guard(rules={"borrowed-memory-pinned": "off"}):
+        MEMORY_ROUTES[route](UNSOUND[rule]())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6" or not _hooks.backend().is_native, reason="it lacks some of the routes")
+@pytest.mark.parametrize("rule", UNSOUND)
+@pytest.mark.parametrize("route", [*[*MEMORY_ROUTES][:-1], pytest.param("inductor", marks=pytest.mark.slow)])
+def test_memory_rules_hold_on_every_route(route, rule):
+    ending = isolated(partial(use, rule, route), {"strict": route == "script"}, seconds=600)
+    assert (ending.outcome, [finding.rule for finding in ending.findings], ending.bugs) == ("raised", [rule], ()), (
+        ending
+    )

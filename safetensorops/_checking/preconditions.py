@@ -19,7 +19,11 @@ from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import places
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._hooks import AddressSet
 from safetensorops._hooks.triggers import Trigger, nonempty, on_device
+
+SEEING_CPP = AddressSet()
+"""Has a member, for triggers to see, while `cpp-callers` is on."""
 
 CPP_CALLERS = Rule(
     "cpp-callers",
@@ -30,6 +34,7 @@ CPP_CALLERS = Rule(
     remedy="see the rule that the finding names",
     strict=True,
     unsupported=dispatcher.without_kernels,
+    on_switch=lambda is_on: (SEEING_CPP.add if is_on else SEEING_CPP.discard)(id(SEEING_CPP)),
 )
 
 _told_while_tracing: set[tuple[str, object]] = set()

@@ -17,11 +17,16 @@ from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
 
+SCRIPT_CALLS = ("torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__")
+
 _KEY = "BackendSelect"
 _has_kernel = private.needed("torch._C._dispatch_has_kernel_for_dispatch_key")
 _handle_of = private.needed("torch._C._dispatch_find_schema_or_throw")
 _keys_after = private.needed("torch._C._dispatch_keyset_full_after")
 _overload_of = private.needed("torch._C._get_operation_overload")
+_push_mode = private.needed("torch._C._push_on_torch_dispatch_stack")
+_pop_mode = private.needed("torch._C._pop_torch_dispatch_stack")
+_count_modes = private.needed("torch._C._len_torch_dispatch_stack")
 _share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dispatch_key")
 
 
@@ -92,3 +97,22 @@ def activate(kernels: Collection[Kernel]) -> None:
     for kernel in kernels:
         _registered.add(kernel)
         kernel.register()
+
+
+class _PassingOn:
+    """A dispatch mode. Torch's own base class would import the compiler."""
+
+    @dynamo.skipped
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
+
+
+def pass_through_python(at_end: Callable[[Callable[[], None]], object]) -> None:
+    """Have each operator of this thread called from Python, until what is given to `at_end` is called."""
+
+    def pop() -> None:
+        if _count_modes():
+            _pop_mode(None)
+
+    if not _count_modes() and at_end(pop):  # any other mode does as much
+        _push_mode(_PassingOn())

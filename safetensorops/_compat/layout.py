@@ -197,7 +197,8 @@ def for_the_core() -> tuple[Any, ...]:
     tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
     with unobserved():
         itemsizes = _itemsizes(offsets()["dtype"])
-    return tensor_type, torch.UntypedStorage, value_types + numbers, numpy and numpy.ndarray, itemsizes, offsets()
+    types = tensor_type, Tensor, torch.nn.Parameter, torch.UntypedStorage
+    return *types, value_types + numbers, numpy and numpy.ndarray, itemsizes, offsets()
 
 
 def dtype_names() -> dict[int, str]:

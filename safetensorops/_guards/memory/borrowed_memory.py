@@ -11,6 +11,7 @@ from safetensorops._checking.call import Call
 from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
 from safetensorops._checking.scanning import UNREADABLE
+from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import callables, dlpack, layout, storages
 from safetensorops._compat.tensors import storage_of
@@ -53,6 +54,7 @@ _pins: Watchlist[object] = Watchlist()
 _USES_BUFFERS = AddressSet()
 """Has a member once the program has made a tensor from a buffer. Until then no operand needs to be looked at."""
 
+follow_into_scripts(BORROWED_MEMORY, lost_its_buffer())
 BORROWED_MEMORY.notes(*lenders.BUFFER_BORROWERS, by=causes.note_origin)
 
 

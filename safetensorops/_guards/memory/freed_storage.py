@@ -18,6 +18,7 @@ from safetensorops._checking.call import Call
 from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.integers import as_integer
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
+from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import callables
 from safetensorops._compat.tensors import storage_of
@@ -60,6 +61,7 @@ def _watch(storage: UntypedStorage | None, nbytes: Any, /) -> None:
 
 
 watch_shrinking_for(FREED_STORAGE)
+follow_into_scripts(FREED_STORAGE, watched(SHRUNK.addresses) & overruns())
 
 
 def where_shrunk(storage: UntypedStorage) -> str | None:

@@ -7,6 +7,7 @@ import mmap
 from safetensorops._checking import causes
 from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import layout
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory import lenders
@@ -38,6 +39,9 @@ def _declare(rule: Rule, *, protected: bool) -> None:
     """Both rules work alike. They differ in whether the pages themselves are protected."""
     owner = mmap.mmap if protected else None
     lenders.follow_for(rule)
+    follow_into_scripts(
+        rule, borrowed_read_only(ANY_ARGUMENT, owner=owner) | watched(lenders.noted.addresses, ANY_ARGUMENT)
+    )
     rule.notes(
         *lenders.BUFFER_BORROWERS,
         *lenders.ARRAY_BORROWERS,

@@ -26,7 +26,8 @@ PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args)
     Layout found = {0};
     PyObject *itemsizes = NULL, *offsets = NULL;
     if (PyTuple_GET_SIZE(args) > 0
-        && !PyArg_ParseTuple(args, "O!O!O!OSO", &PyType_Type, &found.tensor_type, &PyType_Type, &found.storage_type,
+        && !PyArg_ParseTuple(args, "O!O!O!O!O!OSO", &PyType_Type, &found.tensor_type, &PyType_Type, &found.plain_type,
+                             &PyType_Type, &found.parameter_type, &PyType_Type, &found.storage_type,
                              &PyTuple_Type, &found.value_types, &found.array_type, &itemsizes, &offsets)) {
         return NULL;
     }

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     PyTypeObject *tensor_type; /* NULL until the offsets are known */
+    PyTypeObject *plain_type, *parameter_type; /* its commonest subclasses */
     PyTypeObject *storage_type;
     PyObject *value_types; /* a tuple of those whose instances a signature knows by their hash */
     PyObject *array_type;  /* NumPy's, or None */
@@ -39,10 +40,11 @@ typedef struct StorageImpl StorageImpl;
 /* NULL if `object` is no tensor. */
 static inline const TensorImpl *tensor_impl(PyObject *object)
 {
-    if (layout.tensor_type == NULL || !PyObject_TypeCheck(object, layout.tensor_type)) {
-        return NULL;
-    }
-    return FIELD(TensorImpl *, object, layout.tensor_impl);
+    PyTypeObject *type = Py_TYPE(object);
+    bool is_tensor = type == layout.plain_type || type == layout.parameter_type
+                     || (layout.tensor_type != NULL && type->tp_basicsize >= layout.tensor_type->tp_basicsize
+                         && PyType_IsSubtype(type, layout.tensor_type));
+    return is_tensor ? FIELD(TensorImpl *, object, layout.tensor_impl) : NULL;
 }
 
 /* NULL for a sparse or opaque tensor. */
