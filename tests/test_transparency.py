@@ -238,11 +238,8 @@ def torchs_own_error_has_no_further_frames():
 
 
 def targets():
-    return [
-        find_target(target.path)
-        for target, _ in plans.Plan(engine.members(frozenset(engine.RULES))).targets
-        if find_target(target.path)
-    ]
+    plan = plans.Plan(engine.members(frozenset(engine.RULES)))
+    return [*filter(None, (find_target(route.path) for route in plan.routes)), *plan.callables]
 
 
 def callables():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.integers import as_integer, as_integers
 from safetensorops._compat import storage_flags
 from safetensorops._compat.switches import unobserved, unversioned
 
@@ -64,23 +63,3 @@ class Geometry(NamedTuple):
 def bytes_needed(tensor: Tensor) -> int:
     """The size that the storage must have for this tensor."""
     return 0 if tensor.dtype in _SUB_BYTE_DTYPES else Geometry.of(tensor).end * tensor.element_size()
-
-
-def asked_sizes(*sizes: Any, size: Any = None, **_: Any) -> tuple[int, ...] | None:
-    """The sizes among the arguments of resize_; None if they are not plain."""
-    if size is None:
-        size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-    return as_integers(size)
-
-
-def geometry_after_resize(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Geometry | None:
-    asked = asked_sizes(*args, **kwargs)
-    return None if asked is None else Geometry.contiguous(asked, int(tensor.storage_offset()))
-
-
-def geometry_after_set(source: Any, storage_offset: Any, size: Any, stride: Any) -> Geometry | None:
-    sizes, strides, offset = as_integers(size), as_integers(stride or ()), as_integer(storage_offset)
-    if sizes is None or strides is None or offset is None:
-        return None
-    start = offset + (int(source.storage_offset()) if isinstance(source, Tensor) else 0)
-    return Geometry(sizes, strides, start) if len(strides) == len(sizes) else Geometry.contiguous(sizes, start)

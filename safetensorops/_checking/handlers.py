@@ -34,6 +34,12 @@ def schemas_checked(guard: Guard, operator: Operator, schemas: list[Schema]) -> 
     return [schema for schema in named if not parameters.lacking_in(schema)]
 
 
+def concerns(guard: Guard, schema: Schema) -> bool:
+    named = (each for each in guard.targets if isinstance(each, Operator))
+    operators = (each for each in named if each is EVERY_OPERATOR or each.name == schema.operator)
+    return any(schemas_checked(guard, operator, [schema]) for operator in operators)
+
+
 def require_fit(guard: Guard, operator: Operator, schemas: list[Schema]) -> None:
     """For an operator that is defined: raise unless the check can be put to some overload."""
     named = [schema for schema in schemas if operator.overload in (None, schema.overload)]
@@ -48,13 +54,7 @@ def require_fit(guard: Guard, operator: Operator, schemas: list[Schema]) -> None
 
 def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
     """None if no call by this route can concern the guard."""
-    targets = [each for each in guard.targets if isinstance(each, Operator)]
-    schemas = [
-        schema
-        for operator in targets
-        if operator is EVERY_OPERATOR or operator.name == binder.route.operator
-        for schema in schemas_checked(guard, operator, binder.schemas)
-    ]
+    schemas = [schema for schema in binder.schemas if concerns(guard, schema)]
     trigger = (preconditions.trigger_of(guard) if guard.is_precondition else guard.when).placed(binder.select)
     if not schemas or trigger is NEVER:
         return None

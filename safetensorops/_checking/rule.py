@@ -173,9 +173,6 @@ class Rule:
     def _declare(
         self, stage: Stage, targets: tuple[Operator | str, ...], options: dict[str, Any]
     ) -> Callable[[Check], Check]:
-        if "core" in options:
-            options = {"without_native" if name == "core" else name: value for name, value in options.items()}
-
         def register(check: Check) -> Check:
             self.guards.append(Guard(check, stage, targets, **options))
             return check

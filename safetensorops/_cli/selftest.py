@@ -16,9 +16,9 @@ from safetensorops._checking import containment
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks import wrapped
-from safetensorops._hooks.handlers import Handler, Target
+from safetensorops._hooks.handlers import Handler, Target, find_target
 from safetensorops._hooks.triggers import ALWAYS
-from safetensorops._runtime import engine, plans
+from safetensorops._runtime import engine, operators, plans
 
 _MOST_ARGUMENTS = 3
 _MOST_HOOKS = 200
@@ -38,7 +38,8 @@ class _Intercepted(BaseException):
 def try_hooks(rule: str) -> HookTrial:
     """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
     plan = plans.Plan(engine.members(frozenset([rule])), first=Handler(ALWAYS, lambda args, kwargs: _Intercepted()))
-    plan.look_for_operators()
+    operators.look_for_ops()
+    plan.take_in_new_operators()
     calls = [(target.path, _ways_to_call(target)) for target in _sample(plan)]
     plans.activate(plan)
     try:
@@ -51,8 +52,10 @@ def try_hooks(rule: str) -> HookTrial:
 
 def _sample(plan: plans.Plan) -> list[Target]:
     """A rule on every operator has thousands of hooks, all of a few kinds."""
-    targets = plan.targets[:: len(plan.targets) // _MOST_HOOKS + 1] + plan.other_than_operators()
-    return list({target.path: target for target, key in targets if plan.hook_for(key).handlers}.values())
+    routes = [route for route in plan.routes[:: len(plan.routes) // _MOST_HOOKS + 1] if plan.hook_for(route).handlers]
+    if _hooks.backend().is_native:
+        return [Target(route.path, None, "", route.native) for route in routes] + plan.callables
+    return [*filter(None, (find_target(route.path) for route in routes)), *plan.callables]
 
 
 def _ways_to_call(target: Target) -> list[Callable[[], object]]:

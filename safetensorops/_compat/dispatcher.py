@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from safetensorops._compat import dynamo, private
+from safetensorops._compat import dynamo, private, schemas
 from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
@@ -45,34 +45,36 @@ class Kernel:
     """Passes one overload's calls on through `route`, which can be hooked."""
 
     def __init__(self, schema: Schema, relay: Callable[[Any], Any]) -> None:
-        self.name = str(schema)
+        self._schema, self.name = schema, str(schema)
         self._library: Any = None
+        self._call_kernel: Any = None
         self._shared: deque[object] = deque(maxlen=8)
         self._key = getattr(private.find("torch._C.DispatchKey"), _KEY)
+        self._later_keys = _keys_after(self._key)
+        self._operands = [index for index, parameter in enumerate(schema.parameters) if parameter.type == "Tensor"]
         path = f"torch.ops.{schema.operator.replace('::', '.')}.{schema.overload or 'default'}"
-        self.route = Route(path, schema.operator, Style.KERNEL, relay(self._onward(schema)), schema.overload)
+        self.route = Route(path, schema.operator, Style.KERNEL, relay(self._onward), schema.overload)
 
     @staticmethod
     def is_possible(schema: Schema) -> bool:
         return not _has_kernel(str(schema), _KEY)
 
-    def _onward(self, schema: Schema) -> Callable[..., Any]:
-        later_keys, redispatch = _keys_after(self._key), _handle_of(schema.operator, schema.overload).redispatch_boxed
-        operands = [index for index, parameter in enumerate(schema.parameters) if parameter.type == "Tensor"]
-        call_kernel = _overload_of(schema.operator, schema.overload)[1]
-
-        def onward(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            for index in operands:
-                # Torch has unwrapped a number that stood for a tensor, and only this way in wraps it again.
-                if index < len(args) and isinstance(args[index], (int, float, complex)):
-                    with without_torch_function():
-                        return call_kernel((keys & later_keys).highestPriorityTypeId(), *args, **kwargs)
-            return redispatch(keys & later_keys, *args, **kwargs)
-
-        return dynamo.skipped(onward)
+    @dynamo.skipped
+    def _onward(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for index in self._operands:
+            # Torch has unwrapped a number that stood for a tensor, and only this way in wraps it again.
+            if index < len(args) and isinstance(args[index], (int, float, complex)):
+                self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
+                with without_torch_function():
+                    return self._call_kernel((keys & self._later_keys).highestPriorityTypeId(), *args, **kwargs)
+        return self._redispatch(keys & self._later_keys, *args, **kwargs)
 
     def register(self) -> None:
-        if self._library is None:
+        operator, overload = self._schema.operator, self._schema.overload
+        if self._library is None and schemas.is_defined(operator) and self.is_possible(self._schema):
+            # Afresh, since a handle dangles once the operator's own library has gone.
+            self._redispatch = _handle_of(operator, overload).redispatch_boxed
+            self._call_kernel = None
             namespace, _, name = self.name.partition("::")
             library = torch.library.Library(namespace, "IMPL")
             library.impl(name, self.route.native, _KEY, with_keyset=True)

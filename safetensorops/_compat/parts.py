@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat.tensors import is_real, storage_of, unobserved
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
 
 _BY_ROWS = ("values", "crow_indices", "col_indices")

@@ -66,7 +66,7 @@ def python_routes() -> Iterator[Route]:
         if type(native) is types.MethodDescriptorType or name in ("__getitem__", "__setitem__"):
             yield Route(f"torch.Tensor.{name}", _operator(name), Style.METHOD, native)
     if type(native := private.optional(graphs.ENTRY)) is types.BuiltinFunctionType:
-        yield Route("torch.compile.assert_size_stride", graphs.INPUT, Style.FUNCTION, native)
+        yield Route("torch.compile", graphs.INPUT, Style.FUNCTION, native)
     yield from _collective_routes()
 
 

@@ -9,10 +9,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._compat import private
-from safetensorops._compat.switches import unobserved as unobserved
-from safetensorops._compat.switches import without_torch_function
-
-TorchFunctionDisabled = without_torch_function
 
 
 def _never(*_: object) -> bool:
@@ -29,7 +25,6 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _has_storage = private.optional("torch._C._has_storage", lambda tensor: tensor.layout is torch.strided)
 _is_transformed = private.optional("torch._C._functorch.is_functorch_wrapped_tensor", _never)
 _unwrap = private.needed("torch._C._functorch.get_unwrapped")
-_parse_to = private.needed("torch._C._nn._parse_to")
 
 
 def is_real(value: Any) -> bool:
@@ -57,12 +52,6 @@ def storage_of(value: Any) -> UntypedStorage | None:
     if is_real(value) and _has_storage(value) and not value.is_nested:
         return value.untyped_storage()  # type: ignore[no-any-return]
     return None
-
-
-def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, torch.memory_format | None]:
-    """What the arguments of `Tensor.to` ask for."""
-    device, dtype, _, memory_format = _parse_to(*args, **kwargs)
-    return device, dtype, memory_format
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

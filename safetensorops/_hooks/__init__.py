@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from safetensorops._compat import dynamo
@@ -11,8 +12,6 @@ from safetensorops._hooks import core, selftest, wrapped
 from safetensorops._hooks.core import AddressSet, afterwards, at_end, call_as, operation_checked
 from safetensorops._hooks.handlers import Hook, Target
 from safetensorops._hooks.triggers import ALWAYS, Trigger
-
-current_operation = operation_checked
 
 __all__ = [
     "AddressSet",
@@ -49,24 +48,33 @@ class Plan:
 
     def __init__(self, resolve: Callable[[Any], Hook]) -> None:
         """`resolve(key)` gives the hook of a callable. For a native one it is asked only at the first call."""
-        self._resolve = resolve
+        self.resolve = resolve
         self.wrapped: list[tuple[Target, Hook]] = []
-        self.native = None
-        if backend().is_native:
-            self.native = core.native.Plan(dynamo.skipped_with_callees(lambda key: _compile_hook(resolve(key))))
+        # Weakly, since the collector cannot see through the native plan.
+        self.native = core.native.Plan(partial(_resolve_natively, weakref.ref(self))) if backend().is_native else None
 
     def add(self, target: Target, key: Any, *, at_once: bool = False) -> None:
         if self.native is not None and target.native is not None:
-            hook = [_compile_hook(self._resolve(key))] if at_once else []
+            hook = [_compile_hook(self.resolve(key))] if at_once else []
             self.native.add(target.native, target.path, key, *hook)
         elif wrapped.can_patch(target):
-            self.wrapped.append((target, self._resolve(key)))
+            self.wrapped.append((target, self.resolve(key)))
+
+
+@dynamo.skipped_with_callees
+def _resolve_natively(reference: weakref.ref[Plan], key: Any) -> Any:
+    plan = reference()
+    return _compile_hook(Hook([]) if plan is None else plan.resolve(key))
+
+
+_active: list[Plan | None] = [None]  # kept alive for its native half
 
 
 def activate(plan: Plan | None) -> None:
     """Make exactly this plan's hooks active. Native ones that are added later become active at once."""
     if backend().is_native:
         core.native.activate(plan and plan.native)
+    _active[0] = plan
     wrapped.activate(plan.wrapped if plan else ())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -158,8 +159,18 @@ def _engine() -> ModuleType:
 
     settings.max_held_bytes()  # so that a mistake in it is not met halfway through importing the guards
     from safetensorops._hooks import crashes
-    from safetensorops._runtime import engine
 
+    # Our thousands of lasting objects would set off a full collection, which would double the time that this takes.
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        from safetensorops._runtime import engine, operators
+
+        operators.python_routes()
+        operators.look_for_ops()
+    finally:
+        if collects:
+            gc.enable()
     engine.on_idle = _refresh
     current.on_change = crashes.record_to
     return engine

@@ -12,7 +12,7 @@ from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
 from safetensorops._compat import schemas
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks.handlers import Outcome, find_target
-from safetensorops._runtime import plans
+from safetensorops._runtime import operators, plans
 from safetensorops._runtime.registry import RULES, TIERS
 
 __all__ = ["RULES", "TIERS", "forget_plans", "members", "switch", "why_inactive"]
@@ -79,7 +79,7 @@ def _exists(target: Operator | str) -> bool:
         return find_target(target) is not None
     if schemas.without_schemas():
         return False
-    is_bound_by_hand = (route.operator == target.name for route in plans.python_routes())
+    is_bound_by_hand = (route.operator == target.name for route in operators.python_routes())
     return target is EVERY_OPERATOR or schemas.is_defined(target.name) or any(is_bound_by_hand)
 
 

@@ -9,10 +9,10 @@ from safetensorops._checking.binding import Binder
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator
 from safetensorops._compat import corrections, routes, schemas
 from safetensorops._hooks.handlers import find_target
-from safetensorops._runtime import engine, plans
+from safetensorops._runtime import engine, operators
 from tests.isolation import python
 
-ROUTES = {route.path.removeprefix("torch."): route for route in plans.python_routes()}
+ROUTES = {route.path.removeprefix("torch."): route for route in operators.python_routes()}
 IS_THE_TESTED_RELEASE = torch.__version__.startswith("2.13.")
 A, B, C, D = (torch.ones(2, 2) for _ in range(4))
 INDEX = torch.tensor([0])
@@ -116,12 +116,10 @@ def test_every_target_resolves():
 
 def test_every_check_and_trigger_fits_its_operators():
     for rule, guard in GUARDS:
-        operators = [
-            target for target in guard.targets if isinstance(target, Operator) and target is not EVERY_OPERATOR
-        ]
-        found = [schema for operator in operators for schema in schemas_by_any_route(operator.name)]
+        named = [target for target in guard.targets if isinstance(target, Operator) and target is not EVERY_OPERATOR]
+        found = [schema for operator in named for schema in schemas_by_any_route(operator.name)]
         if IS_THE_TESTED_RELEASE:
-            for operator in operators:
+            for operator in named:
                 handlers.require_fit(guard, operator, [each for each in found if each.operator == operator.name])
         if found and IS_THE_TESTED_RELEASE and not (guard.bare or guard.stage.name == "RESULT"):
             parameters = handlers.parameters_of(guard.check)
@@ -142,6 +140,7 @@ def test_corrections_name_real_operators():
     names = {
         name for table in tables for name in table if isinstance(name, str) and name.startswith(("aten::", "c10d::"))
     }
+    names -= {"aten::align_as", "aten::align_tensors", "aten::rename_"}  # named tensors, which older releases have
     assert len(names) > 100 and sorted(name for name in names if not schemas_by_any_route(name)) == []
 
 

@@ -26,14 +26,12 @@ def private_uses(source):
             yield node.value
 
 
-@pytest.mark.skip(reason="until the last guards are declared on operators")
 def test_private_apis_are_used_in_compat_alone():
     assert list(private_uses("torch._C.f(t._base, 'torch._ops.x', self._own)")) != []
     outside = {name: [*private_uses(source)] for name, source in SOURCES.items() if not name.startswith("_compat/")}
     assert {name: uses for name, uses in outside.items() if uses} == {}
 
 
-@pytest.mark.skip(reason="until the last guards are declared on operators")
 def test_raw_memory_is_touched_in_one_module():
     assert [name for name, source in SOURCES.items() if "import ctypes" in source] == ["_compat/raw_memory.py"]
 

@@ -43,15 +43,17 @@ def test_doctor_tries_every_rule(tmp_path):
 
 
 def test_doctor_notices_a_hook_that_does_not_fire(run, monkeypatch):
-    add = _hooks.Plan.add
-    monkeypatch.setattr(
-        _hooks.Plan,
-        "add",
-        lambda plan, target, *a, **k: target.path.endswith("Tensor.set_") or add(plan, target, *a, **k),
-    )
+    activate = _hooks.activate
+
+    def activate_all_but_one(plan):
+        if plan is not None:
+            plan.wrapped = [each for each in plan.wrapped if not each[0].path.endswith(".MaxPool2d.__init__")]
+        activate(plan)
+
+    monkeypatch.setattr(_hooks, "activate", activate_all_but_one)
     monkeypatch.setattr("safetensorops._cli.selftest.try_faults", list)  # the engine would keep the crippled plan
     status, output = run("doctor")
-    assert (status, state_of("invalid-size", output)) == (1, "FAILED: no hook fires on torch.Tensor.set_")
+    assert (status, state_of("pool-arguments", output)) == (1, "FAILED: no hook fires on torch.nn.MaxPool2d.__init__")
 
 
 def test_doctor_notices_faults_that_get_through(run, monkeypatch):

@@ -15,7 +15,8 @@ from safetensorops._checking import causes
 from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd, callables, raw_memory
-from safetensorops._compat.tensors import storage_of, unobserved
+from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held
 
 REPLACED_VALUES = Rule(

@@ -1,0 +1,39 @@
+"""The routes to operators that this process has so far."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from safetensorops._compat import routes, schemas
+from safetensorops._compat.routes import Route
+
+ops_routes: list[Route] = []
+"""Those through `torch.ops`. They appear as the program asks for operators, so the list only grows."""
+
+_known: set[int] = set()
+_objects = routes.OperatorObjects()
+
+
+@cache
+def python_routes() -> list[Route]:
+    found = () if schemas.without_schemas() else routes.python_routes()
+    return list({id(route.native): route for route in found}.values())
+
+
+def look_for_ops() -> None:
+    """For those that were made while the guards were off."""
+    for route in _objects.routes_if_changed():
+        _add(route)
+
+
+def note_made(args: tuple[Any, ...], made: Any) -> None:
+    """Given the arguments and the result of one of the functions that make them."""
+    if made and callable(made[0]) and args:
+        _add(routes.ops_route(args[0], args[1] if len(args) > 1 else None, made[0]))
+
+
+def _add(route: Route) -> None:
+    if id(route.native) not in _known:
+        ops_routes.append(route)
+        _known.add(id(route.native))
