@@ -179,7 +179,7 @@ class TestCallersInCpp:
         assert torch._C._dispatch_dump_table("aten::div.Tensor") == table
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["install", "define", "register"]), ids="-".join)
+@pytest.mark.parametrize("order", [*itertools.permutations(["install", "define", "register"])], ids="-".join)
 def test_any_order_of_definition_will_do(order):
     name = next(_names)
     steps = {

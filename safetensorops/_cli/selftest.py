@@ -13,6 +13,7 @@ import torch
 import safetensorops
 from safetensorops import UnsafeOperationError, _hooks
 from safetensorops._checking import containment
+from safetensorops._checking.rule import Operator
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks import wrapped
@@ -38,6 +39,10 @@ class _Intercepted(BaseException):
 def try_hooks(rule: str) -> HookTrial:
     """Attach a rule's hooks as the engine does, each with a probe in front that stops the call, and call them."""
     plan = plans.Plan(engine.members(frozenset([rule])), first=Handler(ALWAYS, lambda args, kwargs: _Intercepted()))
+    for guard in engine.RULES[rule].guards:
+        for namespace, _, name in (each.name.partition("::") for each in guard.targets if isinstance(each, Operator)):
+            if name:
+                getattr(getattr(torch.ops, namespace), name, None)  # torch makes the object on demand
     operators.look_for_ops()
     plan.take_in_new_operators()
     calls = [(target.path, _ways_to_call(target)) for target in _sample(plan)]

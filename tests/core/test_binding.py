@@ -1,5 +1,7 @@
 """Calls are bound by torch's schemas, and what they read and write comes from there."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,8 @@ import torch
 from safetensorops._checking import handlers
 from safetensorops._checking.binding import Binder
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator
-from safetensorops._compat import corrections, routes, schemas
-from safetensorops._hooks.handlers import find_target
+from safetensorops._compat import bindings, corrections, routes, schemas
+from safetensorops._hooks.handlers import Stage, find_target
 from safetensorops._runtime import engine, operators
 from tests.isolation import python
 
@@ -114,22 +116,25 @@ def test_every_target_resolves():
     assert absent == []
 
 
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some")
 def test_every_check_and_trigger_fits_its_operators():
-    for rule, guard in GUARDS:
-        named = [target for target in guard.targets if isinstance(target, Operator) and target is not EVERY_OPERATOR]
-        found = [schema for operator in named for schema in schemas_by_any_route(operator.name)]
-        if IS_THE_TESTED_RELEASE:
-            for operator in named:
-                handlers.require_fit(guard, operator, [each for each in found if each.operator == operator.name])
-        if found and IS_THE_TESTED_RELEASE and not (guard.bare or guard.stage.name == "RESULT"):
-            parameters = handlers.parameters_of(guard.check)
-            names = [
-                *parameters.names,
-                *guard.when.names,
-                *(guard.reads_values if guard.reads_values not in (True, False) else ()),
-            ]
-            unknown = [name for name in names if all(parameters.lacking_in(schema, [name]) for schema in found)]
-            assert set(unknown) <= {"source", "former", "check_invariants"}, f"{rule.name}: {guard.check}"
+    """A parameter with a default may be absent from some schemas, but one that all lack is a slip."""
+    asked, offered = defaultdict(set), defaultdict(list)
+    for _, guard in GUARDS:
+        for operator in guard.targets:
+            if isinstance(operator, Operator) and (found := schemas_by_any_route(operator.name)):
+                handlers.require_fit(guard, operator, found)
+                if not guard.bare and guard.stage is not Stage.RESULT:
+                    values = () if isinstance(guard.reads_values, bool) else guard.reads_values
+                    asked[guard.check].update(handlers.parameters_of(guard.check).names, guard.when.names, values)
+                    offered[guard.check] += found
+    unknown = {
+        f"{check.__name__}({name})"
+        for check, names in asked.items()
+        for name in names - bindings.EXTRA_KEYWORDS
+        if all(handlers.parameters_of(check).lacking_in(schema, [name]) for schema in offered[check])
+    }
+    assert len(asked) > 30 and unknown <= {"supply_after_set(former)"}
 
 
 @pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some")

@@ -84,7 +84,7 @@ def test_rules_explains_one(run):
     rule = engine.RULES["shared-growth"]
     status, output = run("rules", "Shared-Growth")
     text = " ".join(output.split())
-    assert status == 0 and all(part in text for part in (rule.summary, rule.explanation, rule.remedy, "Tensor.resize_"))
+    assert status == 0 and all(part in text for part in (rule.summary, rule.explanation, rule.remedy, "aten::resize_"))
 
 
 @pytest.mark.parametrize(("name", "hint"), [("shared_growth", "did you mean shared-growth?"), ("x", "pool-arguments")])

@@ -82,7 +82,7 @@ def _on_construction(*families: str) -> Callable[[Callable[[_Layer], None]], Cal
 
     def register(check: Callable[[_Layer], None]) -> Callable[[_Layer], None]:
         for family in families:
-            for dims in (1, 2, 3):
+            for dims in (2, 3) if family == "FractionalMaxPool" else (1, 2, 3):
                 declare(check, f"{family}{dims}d", dims)
         return check
 
