@@ -1,0 +1,145 @@
+"""A precondition's trigger only saves time: whenever the check would object, the hooked call is refused."""
+
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+
+import safetensorops
+from safetensorops import _hooks
+from safetensorops._checking import handlers, preconditions
+from safetensorops._checking.binding import Binder
+from safetensorops._compat import schemas
+from safetensorops._compat.routes import ops_route
+from safetensorops._hooks.triggers import ALWAYS
+from safetensorops._runtime import engine
+from tests import routes
+
+pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="triggers need the native core")
+
+DRAWS = 100
+INTEGERS = (torch.int32, torch.int64)
+
+
+def integers(rng, *size, dtypes=INTEGERS, usual=range(4)):
+    """Mostly usual values, with now and then one at an edge; and not always contiguous."""
+    dtype = rng.choice(dtypes)
+    limits = torch.iinfo(dtype)
+    edges = [
+        limits.min,
+        limits.max,
+        *(n for n in (-1, -1, 4, 5, 2**31, 2**32 - 1, 2**62) if limits.min <= n <= limits.max),
+    ]
+    pool = [rng.choice(edges if rng.random() < 0.3 else usual) for _ in range(2 * torch.Size(size).numel())]
+    return torch.tensor(pool, dtype=dtype)[rng.choice([slice(1, None, 2), slice(len(pool) // 2)])].view(size)
+
+
+def division(rng):
+    dividend = integers(rng, 3, usual=[-(2**31), 7])
+    tensor = integers(rng, 3, dtypes=(*INTEGERS, torch.int8, torch.uint8), usual=[1, 2])
+    divisor = rng.choice([tensor, tensor, tensor[0], integers(rng, 1, usual=[-1, 2]).item()])
+    return {"self": dividend, "other": divisor, "rounding_mode": rng.choice(["trunc", "trunc", "floor", None])}
+
+
+def common_multiple(rng):
+    dtypes = [rng.choice(INTEGERS)]
+    lowest = torch.iinfo(dtypes[0]).min
+    return {
+        "self": integers(rng, 4, dtypes=dtypes, usual=[lowest, 6]),
+        "other": integers(rng, 4, dtypes=dtypes, usual=range(-9, 9)),
+    }
+
+
+def scattering(rng):
+    source = torch.ones(2)
+    source = source.to_mkldnn() if torch.backends.mkldnn.is_available() and rng.random() < 0.5 else source
+    operands = {"self": torch.ones(2), "dim": 0, "index": torch.arange(2), "reduce": "prod"}
+    return operands | {"src": source, "source": source}
+
+
+def bags(rng):
+    return {"weight": torch.ones(2, 2), "indices": torch.arange(2), "offsets": integers(rng, rng.randrange(1, 4))}
+
+
+def repetition(rng):
+    operands = {"self": rng.choice([torch.ones(3), integers(rng, 3)]), "output_size": rng.choice([None, 3])}
+    return operands | {"repeats": integers(rng, *rng.choice([(3,), (1,), ()]))}
+
+
+def labelling(rng):
+    targets = integers(rng, *rng.choice([(2, 2), (4,)]), dtypes=(*INTEGERS, torch.int16, torch.uint8))
+    lengths = rng.choice([list, torch.tensor])
+    return {
+        "log_probs": torch.ones(6, 2, 4),
+        "targets": targets.float() if rng.random() < 0.2 else targets,
+        "input_lengths": lengths([6, 6]),
+        "target_lengths": lengths([2, 2]),
+    }
+
+
+def packing(rng):
+    operands = {"input": torch.ones(rng.randrange(1, 6), rng.randrange(1, 6)), "batch_first": rng.random() < 0.5}
+    return operands | {"lengths": integers(rng, 2)}
+
+
+def unpacking(rng):
+    operands = {"data": torch.ones(4), "batch_first": False, "padding_value": 0, "total_length": -1}
+    return operands | {"batch_sizes": integers(rng, rng.randrange(1, 4))}
+
+
+SAMPLERS = {
+    "check_rounded_division": division,
+    "check_division": division,
+    "check_common_multiple": common_multiple,
+    "check_source": scattering,
+    "check_scatter": scattering,
+    "check_bag_order": bags,
+    "check_counts": repetition,
+    "check_labels": labelling,
+    "check_lengths": packing,
+    "check_batch_sizes": unpacking,
+}
+"""By the name of the check, what draws arguments for it. A precondition with a trigger must have one."""
+
+TRIGGERED = [
+    pytest.param(rule, guard, id=f"{rule.name}-{guard.targets[0]}")
+    for rule in engine.RULES.values()
+    for guard in rule.guards
+    if guard.is_precondition and guard.when is not ALWAYS
+]
+
+
+def would_object(rule, guard, schema, arguments):
+    call = Binder(ops_route(schema.operator, schema.overload, None)).bind((), arguments)
+    try:
+        if call is not None:
+            preconditions.apply(rule, guard, handlers.parameters_of(guard.check), call)
+    except safetensorops.UnsafeOperationError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(("rule", "guard"), TRIGGERED)
+def test_trigger_fires_whenever_its_check_would_object(rule, guard):
+    rng, objections = random.Random(0), 0
+    overloads = [
+        (schema, routes.eager_routes(schema))
+        for operator in guard.targets
+        for schema in handlers.schemas_checked(guard, operator, schemas.schemas_of(operator.name))
+        if not schema.having(schemas.Role.OUT)
+    ]
+    with safetensorops.guard():
+        for _ in range(DRAWS):
+            (schema, spellings), drawn = rng.choice(overloads), SAMPLERS[guard.check.__name__](rng)
+            arguments = {each.name: drawn.get(each.name, each.default) for each in schema.parameters}
+            if any(value is schemas.REQUIRED for value in arguments.values()):
+                continue
+            if would_object(rule, guard, schema, arguments):
+                objections += 1
+                for name, route in spellings.items():
+                    with suppress(safetensorops.UnsafeOperationError), routes.Stop():
+                        with suppress(routes.StoppedError):
+                            route(arguments)
+                        pytest.fail(f"{name} let {arguments} through")
+    assert objections >= 5, "the draws hardly reach the hazard"
