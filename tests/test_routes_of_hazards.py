@@ -35,15 +35,10 @@ class PassOn(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def can_be_replayed(guard):
-    """A collective would need its other ranks."""
-    return guard.is_precondition and not any("c10d" in target.name for target in guard.targets)
-
-
 def hazards():
     for case in all_cases():
         is_active = case.kind in ("refused", "repaired") and case.needs and not engine.why_inactive(case.rules[0])
-        if is_active and any(map(can_be_replayed, engine.RULES[case.rules[0]].guards)):
+        if is_active and any(guard.is_precondition for guard in engine.RULES[case.rules[0]].guards):
             yield case
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safetensorops._checking.rule import Fault, Repair, Rule
 from safetensorops._checking.scanning import entry, first
+from safetensorops._compat.tensors import is_real
 from safetensorops._findings import UnsafeOperationError
 
 LINALG_PIVOTS = Rule(
@@ -68,7 +69,7 @@ def broadcast_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor) -> Repair | None
     if not B.numel() or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
         return None
     batch = [max(pair) for pair in reversed(pairs)]
-    if not 0 < math.prod(own) < math.prod(batch):
+    if not 0 < math.prod(own) < math.prod(batch) or not is_real(LD):  # a graph is repaired when it runs
         return None
     return Repair(
         f"torch broadcasts LD to a batch of {tuple(batch)}, but not the pivots {tuple(pivots.shape)}",
