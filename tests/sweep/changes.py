@@ -1,4 +1,4 @@
-"""The ways in which one argument of a valid call is changed."""
+"""The ways in which the arguments of a valid call are changed."""
 
 import math
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from tests.sweep.calls import Call, is_integral
+from tests.sweep.calls import Call, Misaligned, is_integral, is_plain, map_tensors, tensors_in
 
 EXTREME_INTEGERS = {
-    "2**20": 2**20,
+    "2**16": 2**16,
     "2**31-1": 2**31 - 1,
     "2**32": 2**32,
     "2**62": 2**62,
@@ -21,35 +21,57 @@ EXTREME_INTEGERS = {
 FLOATS = (0.0, -1.0, 1e-30, 1e30, math.inf, math.nan)
 OTHER_KINDS = {
     "sparse": torch.Tensor.to_sparse,
-    "opaque": torch.Tensor.to_mkldnn,
+    "opaque": lambda tensor: Call("aten::to_mkldnn", {"self": tensor}),
     "quantized": lambda tensor: torch.quantize_per_tensor(tensor, 0.1, 0, torch.quint8),
 }
 
 
 class Change(NamedTuple):
-    argument: str
+    arguments: tuple[str, ...]
     label: str
     make: Callable[[], Call]
     """Builds the changed call. That is left to the child process, since most of the cost lies there."""
 
 
-def changes_of(call):
-    """The valid call itself, and then each change of each argument."""
-    yield Change("nothing", "changed", lambda: call)
-    for position, value in enumerate(call.args):
+def single_changes(call):
+    for name, value in call.arguments.items():
         for label, make in _variants(value):
-            yield Change(f"arg{position}", label, partial(_with_positional, call, position, make))
-    for name, value in call.kwargs.items():
-        for label, make in _variants(value):
-            yield Change(name, label, partial(_with_keyword, call, name, make))
+            yield Change((name,), f"{name} {label}", partial(_with_argument, call, name, make))
 
 
-def _with_positional(call, position, make):
-    return call._replace(args=_with_item(call.args, position, make))
+def _with_argument(call, name, make):
+    return call.replacing(**{name: make()})
 
 
-def _with_keyword(call, name, make):
-    return call._replace(kwargs={**call.kwargs, name: make()})
+def both(first, second):
+    def make():
+        changed = second.make().arguments
+        return first.make().replacing(**{name: changed[name] for name in second.arguments})
+
+    return Change(first.arguments + second.arguments, f"{first.label} and {second.label}", make)
+
+
+def joint_changes(call):
+    """Changes of every tensor at once, which keep their shapes in agreement."""
+    shapes = [tensor.shape for tensor in tensors_in(call.arguments) if is_plain(tensor)]
+    if len(shapes) > 1:
+        for size in sorted({size for shape in shapes for size in shape} - {0}):
+            yield Change(
+                ("all tensors",), f"each size {size} is 0", partial(_with_shapes, call, partial(_without_size, size))
+            )
+        yield Change(("all tensors",), "one dimension fewer", partial(_with_shapes, call, lambda shape: shape[1:]))
+        yield Change(("all tensors",), "one dimension more", partial(_with_shapes, call, lambda shape: (2, *shape)))
+
+
+def _without_size(size, shape):
+    return tuple(0 if each == size else each for each in shape)
+
+
+def _with_shapes(call, other_shape):
+    def change(tensor):
+        return _like(tensor, _reshaped, other_shape(tensor.shape)) if is_plain(tensor) else tensor
+
+    return Call(call.operator, map_tensors(change, call.arguments))
 
 
 def _with_item(items, position, make):
@@ -61,6 +83,9 @@ def _variants(value):
     """Pairs of a label and a function that makes the other value."""
     if isinstance(value, torch.Tensor):
         return _tensor_variants(value)
+    if isinstance(value, Call):
+        changes = single_changes(value) if value.operator == "aten::to_mkldnn" else ()  # packing is swept by itself
+        return [(f"from {change.label}", change.make) for change in changes]
     if isinstance(value, (list, tuple)):
         return _sequence_variants(value)
     return [(label, lambda other=other: other) for label, other in _other_numbers(value).items()]
@@ -97,14 +122,19 @@ def _tensor_variants(tensor):
         for shape in _other_shapes(tuple(tensor.shape)):
             if len(shape) == tensor.dim() and all(shape[:-2]):
                 yield f"shape {list(shape)}", partial(_like, tensor, _sparse_of_shape, shape)
-    if tensor.layout is not torch.strided or not tensor.is_cpu:
+        yield "dense", partial(_like, tensor, torch.Tensor.to_dense)
+    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested:
         return
     for shape in _other_shapes(tuple(tensor.shape)):
         yield f"shape {list(shape)}", partial(_like, tensor, _reshaped, shape)
     if tensor.numel() == 0 or tensor.is_quantized:
         return
-    if tensor.dtype is torch.float32 and tensor.dim() > 0 and not tensor.requires_grad:
-        yield from ((kind, partial(convert, tensor)) for kind, convert in OTHER_KINDS.items())
+    if tensor.element_size() > 1:
+        yield "misaligned", partial(Misaligned, tensor)
+    if tensor.numel() > 1:
+        yield "expanded", partial(_like, tensor, lambda t: t.flatten()[0].clone().expand(t.shape))
+    if tensor.dtype is torch.float32 and tensor.dim() > 0:
+        yield from ((kind, partial(convert, tensor.detach())) for kind, convert in OTHER_KINDS.items())
     if is_integral(tensor):
         limits = torch.iinfo(tensor.dtype)
         beyond = {int(tensor.max()) + 1, 100, limits.max >> 8, limits.max}
@@ -131,7 +161,7 @@ def _other_shapes(shape):
 
 
 def _like(tensor, change, *args):
-    return change(tensor.detach(), *args).requires_grad_(tensor.requires_grad)
+    return change(tensor.detach().resolve_conj(), *args).requires_grad_(tensor.requires_grad)
 
 
 def _reshaped(tensor, shape):

@@ -5,40 +5,49 @@ import os
 import resource
 import signal
 import traceback
+from collections import Counter
 from pathlib import Path
 
 from safetensorops._checking import containment
 from tests.sweep.calls import attempt
 from tests.sweep.fence import Fences
 
-SPARE_MEMORY = 256 << 20
-CPU_SECONDS = 0.3  # a valid sample takes about a thousandth of this
-CPU_SECONDS_ALONE = 1.5
-BLOCKED_SECONDS = 120  # for a deadlock, which uses no CPU
+SPARE_MEMORY = 48 << 20
+CPU_SECONDS = 0.15  # a valid sample takes about a thousandth of this
+CPU_SECONDS_ALONE = 0.75
+SLOWEST_CLOCK = 15  # times the CPU limit: for a deadlock, which uses no CPU
 DEATHS = ("crash", "hang")
 
 
-def run_all(changes, *, spare_after_hang=True):
-    """The ending of each of {name: Change}.
+def run_all(changes, *, spare_after=None):
+    """The ending of each of {(operator, name): Change}.
 
-    One child makes call after call. A death counts only if the call also kills a fresh child by itself.
-    Hangs are costly, so by default an argument that has caused one is not changed again.
+    One child makes call after call. A death counts only if the call also kills a fresh child by itself. Deaths are
+    costly, so an argument of an operator is left alone once it has caused `spare_after` crashes, or one hang.
     """
-    endings, waiting = {}, list(changes)
+    endings, waiting, toll = {}, list(changes), Counter()
     while waiting:
-        finished, death = _in_child([changes[name] for name in waiting], CPU_SECONDS)
+        finished, death = _in_child(list(map(changes.get, waiting)), CPU_SECONDS)
         endings.update(zip(waiting, finished, strict=False))
         if death is None:
             break
         suspect, *waiting = waiting[len(finished) :]
-        change = changes[suspect]
-        alone, death_alone = _in_child([change], CPU_SECONDS_ALONE)
+        is_confirmed = not finished and death["end"] == "crash"
+        alone, death_alone = ([], death) if is_confirmed else _in_child([changes[suspect]], CPU_SECONDS_ALONE)
         endings[suspect] = death_alone or alone[0]
         if death_alone is None and death["end"] == "crash":
             endings[suspect]["stray"] = True  # an earlier call must have damaged the heap
-        if death_alone and death_alone["end"] == "hang" and spare_after_hang:
-            waiting = [name for name in waiting if changes[name].argument != change.argument]
+        if spare_after:
+            is_slow = "hang" in (death["end"], endings[suspect]["end"])
+            toll.update(dict.fromkeys(_causes(suspect, changes), spare_after if is_slow else 1))
+            if spared := {cause for cause in _causes(suspect, changes) if toll[cause] >= spare_after}:
+                waiting = [key for key in waiting if spared.isdisjoint(_causes(key, changes))]
     return endings
+
+
+def _causes(key, changes):
+    packet = key[0].partition(".")[0]
+    return [(packet, argument) for argument in changes[key].arguments]
 
 
 def _in_child(changes, cpu_seconds):
@@ -68,10 +77,13 @@ def _serve(changes, cpu_seconds, pipe):
     _confine()
     fences = Fences()
     for change in changes:
-        call = change.make()
+        _cap_memory()
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        signal.alarm(BLOCKED_SECONDS)
-        ending = attempt(call, fences)
+        signal.setitimer(signal.ITIMER_REAL, cpu_seconds * SLOWEST_CLOCK)
+        try:
+            ending = attempt(change.make(), fences)
+        except (RuntimeError, AttributeError):  # torch cannot build such a tensor, or unpickle its dtype
+            ending = {"end": "skipped"}
         if containment.bugs:
             ending["bugs"] = dict(containment.bugs)
             containment.bugs.clear()
@@ -85,6 +97,10 @@ def _confine():
     for timer in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(timer, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _cap_memory():
+    """Anew for each call, since oneDNN keeps the code that it generates."""
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
     cap = data_pages * resource.getpagesize() + SPARE_MEMORY
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.getrlimit(resource.RLIMIT_DATA)[1]))

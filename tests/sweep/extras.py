@@ -1,11 +1,11 @@
-"""Valid calls of public functions for which torch's database has no entry."""
+"""Correct programs to record, for the functions that torch's databases lack."""
 
 from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
 
-from tests.sweep.calls import Call
+aten = torch.ops.aten
 
 
 def x(*shape):
@@ -22,6 +22,14 @@ def i(*values, dtype=torch.int64):
 
 def q(*shape):
     return torch.quantize_per_tensor(c(*shape), 0.1, 0, torch.quint8)
+
+
+def nested(*shapes):
+    return torch.nested.nested_tensor([c(*shape) for shape in shapes], requires_grad=True)
+
+
+def opaque(*shape):
+    return c(*shape).to_mkldnn().requires_grad_()
 
 
 def given(*args, **kwargs):
@@ -46,7 +54,24 @@ def _sparse():
     return torch.eye(3, 4).to_sparse()
 
 
-def _densely(make):
+def _csr():
+    return torch.eye(3, 4).to_sparse_csr().requires_grad_()
+
+
+def _attention():
+    return x(12, 4), x(12), x(4, 4), x(4)
+
+
+def _fused_step(states, **options):
+    steps = [] if "momentum" in options else [[torch.ones(())] * 2]
+    return [given(*([c(3, 2), c(5)] for _ in range(2 + states)), *steps, lr=0.1, maximize=False, **options)]
+
+
+def _adam():
+    return _fused_step(3, beta1=0.9, beta2=0.99, weight_decay=0.1, eps=1e-8, amsgrad=True)
+
+
+def _dense(make):
     return lambda *args, **kwargs: make(*args, **kwargs).to_dense()
 
 
@@ -59,6 +84,35 @@ ARGUMENTS = {
     "Tensor.to_sparse_bsr": lambda: [given(c(4, 6), (2, 3)), given(c(4, 6).to_sparse_csr(), (2, 3))],
     "Tensor.to_sparse_bsc": lambda: [given(c(4, 6), (2, 3)), given(c(4, 6).to_sparse(), (2, 3))],
     "Tensor.to_sparse_csr": lambda: [given(c(2, 4, 6), 1)],
+    "_add_relu": lambda: [given(c(2, 3), c(2, 3))],
+    "ops.aten._cdist_forward": lambda: [given(x(2, 3, 4), x(2, 5, 4), 3.0, None)],
+    "_compute_linear_combination": lambda: [given(c(3, 2, 2), c(4, 3))],
+    "_convert_indices_from_coo_to_csr": lambda: [given(i(0, 1, 1, 3), 4)],
+    "_convert_indices_from_csr_to_coo": lambda: [given(i(0, 1, 3), i(0, 0, 2))],
+    "_fake_quantize_learnable_per_channel_affine": lambda: [given(x(2, 3), x(3), x(3), 1, 0, 255, 1.0)],
+    "_fake_quantize_learnable_per_tensor_affine": lambda: [given(x(2, 3), x(1), x(1), 0, 255, 1.0)],
+    "_fused_adagrad_": lambda: _fused_step(1, lr_decay=0.1, weight_decay=0.1, eps=1e-8),
+    "_fused_adam_": _adam,
+    "_fused_adamw_": _adam,
+    "_fused_sgd_": lambda: _fused_step(
+        1, weight_decay=0.1, momentum=0.9, dampening=0.0, nesterov=False, is_first_step=False
+    ),
+    "_grid_sampler_2d_cpu_fallback": lambda: [given(x(2, 3, 4, 5), x(2, 3, 2, 2) - 1, m, 0, False) for m in range(3)],
+    "_masked_softmax": lambda: [given(x(2, 3, 4, 4), c(2, 3, 4, 4) > 1, 3, 2), given(x(2, 3, 4, 4), c(2, 4) > 1, 3, 1)],
+    "_native_multi_head_attention": lambda: [given(*[c(2, 3, 4)] * 3, 4, 2, *_attention())],
+    "_nested_from_padded": lambda: [given(x(2, 3, 4), i([2, 4], [3, 4]))],
+    "_nested_tensor_from_mask": lambda: [given(c(2, 3, 4), i([1, 1, 0], [1, 1, 1]).bool())],
+    "_nested_view_from_buffer": lambda: [given(x(20), i([2, 4], [3, 4]), i([4, 1], [4, 1]), i(0, 8))],
+    "_sample_dirichlet": lambda: [given(x(2, 3))],
+    "_sobol_engine_draw": lambda: [given(i(0, 0), 4, torch.ones(2, 30).long(), 2, 0, torch.float32)],
+    "_sobol_engine_ff_": lambda: [given(i(0, 0), 4, torch.ones(2, 30).long(), 2, 0)],
+    "_sobol_engine_initialize_state_": lambda: [given(torch.zeros(2, 30).long(), 2)],
+    "_sobol_engine_scramble_": lambda: [given(torch.ones(2, 30).long(), torch.ones(2, 30, 30).long(), 2)],
+    "_standard_gamma": lambda: [given(x(2, 3))],
+    "_transform_bias_rescale_qkv": lambda: [given(c(2, 3, 12), c(12), 2)],
+    "_weight_int8pack_mm": lambda: [given(c(2, 32), c(4, 32).char(), c(4))],
+    "_weight_int4pack_mm_for_cpu": lambda: [given(c(2, 32), c(16, 16).byte(), 32, c(1, 16, 2))],
+    "_convert_weight_to_int4pack_for_cpu": lambda: [given(c(16, 32).int(), 2)],
     "affine_grid_generator": lambda: [given(x(2, 2, 3), [2, 1, 4, 5], True)],
     "batch_norm": lambda: [given(x(2, 3, 4), x(3), x(3), c(3), c(3), t, 0.1, 1e-5, False) for t in (True, False)],
     "batch_norm_update_stats": lambda: [given(c(2, 3, 4), c(3), c(3), 0.1)],
@@ -124,8 +178,8 @@ ARGUMENTS = {
 
 # Calls that take more than one step, or that a path does not name.
 PROGRAMS = {
-    "sparse_coo_tensor": (_densely(torch.sparse_coo_tensor), lambda: [given(i([0, 1], [2, 0]), c(2), (2, 3))]),
-    "sparse_csr_tensor": (_densely(torch.sparse_csr_tensor), lambda: [given(i(0, 1, 2), i(2, 0), c(2), (2, 3))]),
+    "sparse_coo_tensor": (_dense(torch.sparse_coo_tensor), lambda: [given(i([0, 1], [2, 0]), c(2), (2, 3))]),
+    "sparse_csr_tensor": (_dense(torch.sparse_csr_tensor), lambda: [given(i(0, 1, 2), i(2, 0), c(2), (2, 3))]),
     "quantized.adaptive_avg_pool2d": (F.adaptive_avg_pool2d, lambda: [given(q(1, 2, 5, 5), (2, 3))]),
     "quantized.avg_pool2d": (F.avg_pool2d, lambda: [given(q(1, 2, 5, 5), (2, 3), (1, 2), (1, 1), True, True, 2)]),
     "quantized.cat": (torch.cat, lambda: [given([q(1, 2, 3, 3), q(1, 2, 3, 3)], 1)]),
@@ -134,6 +188,21 @@ PROGRAMS = {
         lambda: [given(q(1, 2, 4, 4), (3, 7), mode=mode) for mode in ("nearest", "bilinear")],
     ),
     "quantized.pad": (F.pad, lambda: [given(q(1, 2, 4, 4), (1, 2, 1, 0), mode) for mode in ("constant", "reflect")]),
+    "opaque.adaptive_avg_pool2d": (F.adaptive_avg_pool2d, lambda: [given(opaque(1, 2, 4, 4), 2)]),
+    "opaque.avg_pool2d": (_dense(F.avg_pool2d), lambda: [given(opaque(1, 2, 4, 4), 2)]),
+    "opaque.avg_pool3d": (_dense(F.avg_pool3d), lambda: [given(opaque(1, 2, 4, 4, 4), 2)]),
+    "opaque.linear": (_dense(F.linear), lambda: [given(opaque(2, 3), x(4, 3), x(4))]),
+    "opaque.max_pool2d": (_dense(F.max_pool2d), lambda: [given(opaque(1, 2, 4, 4), 2)]),
+    "opaque.max_pool3d": (_dense(F.max_pool3d), lambda: [given(opaque(1, 2, 4, 4, 4), 2)]),
+    "nested.matmul": (torch.matmul, lambda: [given(nested((2, 3), (4, 3)), nested((3, 2), (3, 5)))]),
+    "nested.padded": (torch.nested.to_padded_tensor, lambda: [given(nested((2, 3), (4, 3)), 0.0, (2, 5, 3))]),
+    "nested.softmax": (torch.softmax, lambda: [given(nested((2, 3), (4, 3)), 2)]),
+    "padded_to_jagged": (aten._padded_dense_to_jagged_forward, lambda: [given(c(2, 3, 4), [i(0, 2, 5)], 5)]),
+    "jagged_to_padded": (aten._jagged_to_padded_dense_forward, lambda: [given(c(5, 4), [i(0, 2, 5)], [3], 0.0)]),
+    "sparse.mm.reduce": (torch.sparse.mm, lambda: [given(_csr(), x(4, 2), how) for how in ("sum", "mean", "amax")]),
+    "sparse.log_softmax": (_dense(torch.sparse.log_softmax), lambda: [given(_sparse().requires_grad_(), 1)]),
+    "sparse.softmax.backward": (_dense(torch.sparse.softmax), lambda: [given(_sparse().requires_grad_(), 1)]),
+    "sparse.sum.backward": (_dense(torch.sparse.sum), lambda: [given(_sparse().requires_grad_(), [1])]),
     "weight_norm": (torch._weight_norm, lambda: [given(x(3, 4), x(3, 1), 0), given(x(3, 4), x(1, 4), 1)]),
     "nn.functional.interpolate.antialias": (
         partial(F.interpolate, antialias=True),
@@ -147,15 +216,25 @@ PROGRAMS = {
 }
 
 
-def extras():
-    """The same as `samples.database`, for these functions."""
-    found = {
-        path: (reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch), make)
-        for path, make in ARGUMENTS.items()
-    }
-    return {name: partial(_samples, *entry) for name, entry in (found | PROGRAMS).items() if entry[0] is not None}
+def extra_programs():
+    by_path = [(reduce(getattr, path.split("."), torch), make) for path, make in ARGUMENTS.items()]
+    for function, make_arguments in (*by_path, *PROGRAMS.values()):
+        for args, kwargs in make_arguments():
+            yield partial(function, *args, **kwargs)
 
 
-def _samples(function, make_arguments, seed):
-    torch.default_generator.manual_seed(seed)
-    return {f"#{index}": Call(function, *arguments) for index, arguments in enumerate(make_arguments())}
+def vision_programs():
+    from torchvision import ops
+
+    boxes = torch.tensor([[0, 0.5, 1, 4, 3], [1, 1, 0, 5, 4.5]])
+    for dtype in (torch.float32, torch.float64):
+        for pool in (ops.roi_align, ops.roi_pool, ops.ps_roi_align, ops.ps_roi_pool):
+            yield partial(pool, x(2, 4, 5, 6).to(dtype), boxes.to(dtype), 2)
+            yield partial(pool, x(2, 4, 5, 6).to(dtype), boxes[:0].to(dtype), (1, 2), 0.5)
+    yield partial(ops.roi_align, x(2, 4, 5, 6), boxes, (3, 2), 0.5, 2, True)
+    yield partial(ops.roi_align, q(1, 4, 5, 6), torch.quantize_per_tensor(boxes[:1], 0.5, 0, torch.quint8), 2)
+    yield partial(ops.nms, boxes[:, 1:], c(2), 0.5)
+    yield partial(ops.nms, q(3, 4), q(3), 0.5)
+    for mask in (None, x(2, 4, 3, 4)):
+        yield partial(ops.deform_conv2d, x(2, 4, 4, 5), x(2, 8, 3, 4), x(6, 2, 2, 2), x(6), mask=mask)
+    yield partial(ops.box_iou, c(2, 5), c(3, 5), "cxcywhr")

@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-PENS = 48
+PENS = 24
 PEN_BYTES = 1 << 20
 PROT_NONE = 0
 
@@ -25,17 +25,16 @@ class Fences:
     def release(self):
         self._used = 0
 
-    def copy(self, tensor):
-        """A leaf with the same values and geometry: in a pen if it can be, and otherwise on the heap."""
+    def copy(self, tensor, gap=0):
+        """A leaf with the same values and geometry: `gap` bytes before a fence if it can be, or else on the heap."""
         source = tensor.detach().resolve_conj().resolve_neg()
-        is_plain = source.layout is torch.strided and source.is_cpu and not source.is_quantized
-        if is_plain and source.numel() and self._used < PENS and source.untyped_storage().nbytes() <= PEN_BYTES:
-            return self._pen_in(source).requires_grad_(tensor.requires_grad)
+        if source.numel() and self._used < PENS and source.untyped_storage().nbytes() + gap <= PEN_BYTES:
+            return self._pen_in(source, gap).requires_grad_(tensor.requires_grad)
         return source.clone().requires_grad_(tensor.requires_grad)
 
-    def _pen_in(self, source):
+    def _pen_in(self, source, gap):
         storage = source.untyped_storage()
-        start = _end_of(self._used) - storage.nbytes()
+        start = _end_of(self._used) - storage.nbytes() - gap
         self._used += 1
         ctypes.memmove(self._address + start, storage.data_ptr(), storage.nbytes())
         count = storage.nbytes() // source.element_size()
