@@ -7,9 +7,11 @@ import sys
 import textwrap
 
 from safetensorops._checking.rule import Rule
-from safetensorops._runtime.registry import RULES
+from safetensorops._runtime.registry import RULES as ALL_RULES
 from tests.isolation import ROOT
 
+RULES = {name: rule for name, rule in ALL_RULES.items() if "/" not in name}
+"""A library's rules share one page of their own."""
 PAGES = ROOT / "docs" / "rules"
 INDEX = PAGES / "README.md"
 _ALL_RULES = "## All rules\n"

@@ -13,7 +13,7 @@ from tests.cases import all_cases
 from tests.isolation import ROOT, isolated
 
 PAGES = ROOT / "docs" / "rules"
-by_rule = pytest.mark.parametrize("name", engine.RULES)
+by_rule = pytest.mark.parametrize("name", rule_pages.RULES)
 
 
 def example(name, heading):
@@ -45,7 +45,7 @@ def run_in_own_tier(name, heading):
 
 
 def test_every_page_has_a_rule():
-    assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(engine.RULES)
+    assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(rule_pages.RULES)
 
 
 @by_rule

@@ -76,7 +76,8 @@ def reinstall() -> None:
 @dynamo.skipped
 def rules_changed() -> None:
     """Apply `install()` and the open scopes to the engine's rules afresh, as after a third party has added one."""
-    _engine()
+    if not _engine.cache_info().currsize:
+        return  # nothing has been applied yet, and the engine may be in the middle of its import
     with _lock:
         _engine().forget_plans()
         _resolve.cache_clear()

@@ -1,0 +1,1 @@
+"""Preconditions for other libraries, which use only the public API and import none of those libraries."""
