@@ -226,6 +226,11 @@ def leaves_room(*arguments: Argument) -> Trigger:
     return _on_tensors("leaves_room", arguments)
 
 
+def misaligned(itemsize: int, *arguments: Argument) -> Trigger:
+    """Its elements have this size, and their addresses are no multiples of it."""
+    return _on_tensors("misaligned", arguments, low=itemsize)
+
+
 def other_shape(first: Argument, second: Argument) -> Trigger:
     """Two tensors differ in shape."""
     return _on_tensors("other_shape", (first,), second=(second,))

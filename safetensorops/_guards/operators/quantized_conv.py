@@ -19,7 +19,10 @@ QUANTIZED_CONV = Rule(
 
 # Every quantized convolution, layer or function, packs its weights with one of these.
 @QUANTIZED_CONV.requires(
-    *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"), by_release=True
+    *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"),
+    *for_axes("_quantized::conv{}d_prepack", "_quantized::conv_transpose{}d_prepack"),
+    "quantized::conv_prepack",
+    by_release=True,
 )
 def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
     if not stride or not dilation:

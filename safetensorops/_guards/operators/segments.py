@@ -96,7 +96,7 @@ def check_gradient_has_bags(grad: Tensor, indices: Tensor) -> Fault | None:
 # segment-bounds
 
 
-@SEGMENT_BOUNDS.requires("aten::segment_reduce", reads_values=("lengths", "offsets"))
+@SEGMENT_BOUNDS.requires("aten::segment_reduce", "aten::_segment_reduce_backward", reads_values=("lengths", "offsets"))
 def check_segments(data: Tensor, lengths: Tensor | None, offsets: Tensor | None, axis: int) -> str | None:
     name, bounds = ("lengths", lengths) if offsets is None else ("offsets", offsets)
     if bounds is None or bounds.dtype not in _INDEX_DTYPES:

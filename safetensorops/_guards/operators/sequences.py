@@ -35,6 +35,7 @@ Lengths = Tensor | tuple[int, ...]
 @CTC_LABELS.requires(
     "aten::ctc_loss",
     "aten::_ctc_loss",
+    "aten::_ctc_loss_backward",
     reads_values=("targets", "input_lengths", "target_lengths"),
     when=holds_beyond("targets", "log_probs", -1),
 )

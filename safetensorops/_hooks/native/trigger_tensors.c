@@ -31,6 +31,9 @@ FOR_ANY_TENSOR(has_elements, strided_tensor, elements_reached(tensor_shape(tenso
 FOR_ANY_TENSOR(not_contiguous, strided_tensor, contiguous_elements(tensor_shape(tensor)) < 0)
 FOR_ANY_TENSOR(overruns, strided_tensor, bytes_to_spare(tensor) < 0)
 FOR_ANY_TENSOR(leaves_room, strided_tensor, bytes_to_spare(tensor) > 0)
+FOR_ANY_TENSOR(misaligned, tensor_impl,
+               tensor_itemsize(tensor) == trigger->low && tensor_storage(tensor) != NULL
+                   && (uintptr_t)storage_data(tensor_storage(tensor)) % (uintptr_t)trigger->low != 0)
 
 static bool find_pair(const Trigger *trigger, const Call *call, const TensorImpl **left, const TensorImpl **right)
 {
@@ -99,6 +102,7 @@ const TriggerKind tensor_triggers[] = {
     {"not_contiguous", not_contiguous, NO_SUBJECT},
     {"overruns", overruns, NO_SUBJECT},
     {"leaves_room", leaves_room, NO_SUBJECT},
+    {"misaligned", misaligned, NO_SUBJECT},
     {"other_shape", other_shape, NO_SUBJECT},
     {"other_kind", other_kind, NO_SUBJECT},
     {"may_overlap", may_overlap, NO_SUBJECT},

@@ -1,0 +1,1 @@
+"""What CPU kernels assume of their arguments and never check: a table for each family of operators."""

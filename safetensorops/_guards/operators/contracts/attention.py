@@ -1,0 +1,63 @@
+"""The fused kernels of attention."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from safetensorops._guards.operators.contracts.clauses import (
+    clause,
+    contiguous,
+    contract,
+    has_contiguous_rows,
+    nonempty,
+    only_if,
+    shapes,
+    within,
+)
+from safetensorops._guards.operators.contracts.rules import (
+    OPERAND_SHAPES,
+)
+from safetensorops._hooks.triggers import is_true
+
+
+@clause(OPERAND_SHAPES)
+def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
+    if not key.size(-3) or query.size(-3) % key.size(-3):
+        return f"query {tuple(query.shape)} has {query.size(-3)} heads, which the {key.size(-3)} of key do not divide"
+    return None
+
+
+@clause(OPERAND_SHAPES)
+def _bias_has_its_dtype(query: Tensor, qkv_bias: Tensor) -> str | None:
+    if qkv_bias.element_size() < query.element_size():
+        return f"qkv_bias has dtype {qkv_bias.dtype}, but query has {query.dtype}"
+    return None
+
+
+contract(
+    "scaled_dot_product_attention",
+    only_if(
+        lambda query, key, value, enable_gqa: (
+            enable_gqa and min(query.dim(), key.dim()) > 2 and not key.size(-3) and query.numel() and value.numel()
+        ),
+        _heads_form_groups,
+    ),
+    when=is_true("enable_gqa"),
+)
+
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_HEADS = (
+    shapes(query="B H L E", key="B K S E", value="B K S E"),
+    nonempty("query key", slice(1, 3)),
+    _heads_form_groups,
+)
+contract(_FLASH, *_HEADS, contiguous("query key value", test=has_contiguous_rows))
+contract(
+    f"{_FLASH}_backward",
+    *_HEADS,
+    shapes(query="B H L E", out="B H L E", grad_out="B H L E", logsumexp="B H L"),
+    contiguous("query key value out", test=has_contiguous_rows),
+)
+contract("_native_multi_head_attention", within("num_head", 1), _bias_has_its_dtype)
+contract("_transformer_encoder_layer_fwd", within("num_heads", 1))
+contract("_transform_bias_rescale_qkv", within("num_heads", 1), shapes(qkv="_ _ F", qkv_bias="#F"), nonempty("qkv"))

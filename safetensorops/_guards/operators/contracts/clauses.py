@@ -1,0 +1,263 @@
+"""The clauses from which contracts are put together. Each passes an argument that is None, or that a schema lacks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from safetensorops._checking.call import Call
+from safetensorops._checking.integers import INT64_MAX
+from safetensorops._checking.rule import Fault, Repair, Rule
+from safetensorops._checking.scanning import entry, first
+from safetensorops._findings import UnsafeIndexError
+from safetensorops._guards.operators.contracts.patterns import Pattern
+from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE, INDEX_RANGE, OPERAND_SHAPES, OPERAND_STRIDES
+from safetensorops._hooks.triggers import ALWAYS, Trigger
+
+Arguments = Mapping[str, Any]
+
+
+class Clause(NamedTuple):
+    rule: Rule
+    names: tuple[str, ...]
+    """The arguments that it needs."""
+    check: Callable[[Arguments], Any]
+    """Answers as a precondition does."""
+    reads: tuple[str, ...] = ()
+    """The tensors whose values it reads."""
+
+
+class Contract(NamedTuple):
+    operators: tuple[str, ...]
+    clauses: tuple[Clause, ...]
+
+
+CONTRACTS: list[Contract] = []
+
+
+def contract(operators: str, *clauses: Clause, when: Trigger = ALWAYS, any_layout: bool = False) -> None:
+    """Require the clauses of calls on the host. Operators without a namespace are ATen's."""
+    names = tuple(name if "::" in name else f"aten::{name}" for name in operators.split())
+    CONTRACTS.append(Contract(names, clauses))
+    for rule, reads in dict.fromkeys((clause.rule, clause.reads) for clause in clauses):
+        check = _precondition([clause for clause in clauses if (clause.rule, clause.reads) == (rule, reads)])
+        rule.requires(*names, reads_values=reads or False, when=when, any_layout=any_layout, by_release=True)(check)
+
+
+def _precondition(clauses: Sequence[Clause]) -> Callable[..., Any]:
+    names = dict.fromkeys(name for clause in clauses for name in clause.names)
+
+    def check(call: Call, /, **given: Any) -> Any:
+        if not all(tensor.is_cpu for tensor in call.tensors()):
+            return None
+        arguments = names | given
+        return next((answer for clause in clauses if (answer := clause.check(arguments)) is not None), None)
+
+    # Passes are remembered by the arguments that the signature names.
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
+    call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_ONLY)
+    check.__signature__ = inspect.Signature([call, *parameters])  # type: ignore[attr-defined]
+    return check
+
+
+def _by_name(function: Callable[..., Any]) -> tuple[tuple[str, ...], Callable[[Arguments], Any]]:
+    """The names of its parameters, and a way to call it. It is not called if one without a default is None."""
+    parameters = inspect.signature(function).parameters
+    required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+
+    def call(arguments: Arguments) -> Any:
+        if any(arguments[name] is None for name in required):
+            return None
+        return function(**{name: arguments[name] for name in parameters})
+
+    return tuple(parameters), call
+
+
+def clause(rule: Rule, *, reads: str = "") -> Callable[[Callable[..., Any]], Clause]:
+    """Make a clause of a function that takes arguments by name."""
+    return lambda function: Clause(rule, *_by_name(function), tuple(reads.split()))
+
+
+def only_if(condition: Callable[..., Any], inner: Clause) -> Clause:
+    names, holds = _by_name(condition)
+    return inner._replace(
+        names=inner.names + names, check=lambda arguments: inner.check(arguments) if holds(arguments) else None
+    )
+
+
+def _for_each(rule: Rule, names: str, check: Callable[[str, Any], Any], *, kind: Any = Tensor) -> Clause:
+    def check_all(arguments: Arguments) -> Any:
+        present = (name for name in names.split() if isinstance(arguments[name], kind))
+        return next(filter(None, (check(name, arguments[name]) for name in present)), None)
+
+    return Clause(rule, tuple(names.split()), check_all)
+
+
+# operand-shapes
+
+
+def shapes(**texts: str) -> Clause:
+    """Each tensor has the shape of its pattern. Earlier ones settle the sizes for later ones."""
+    patterns = {name: Pattern(text) for name, text in texts.items()}
+    numbers = tuple(name for pattern in patterns.values() for name in pattern.arguments)
+
+    def check(arguments: Arguments) -> Fault | None:
+        sizes = {name: arguments[name] for name in numbers if arguments[name] is not None}
+        context = [f"{name}={value}" for name, value in sizes.items()]
+        for name, pattern in patterns.items():
+            if not isinstance(tensor := arguments[name], Tensor):
+                continue
+            if not pattern.match(tensor.shape, sizes):
+                return misfit(name, tensor, pattern.spelled(sizes), " and ".join(context[:2]))
+            context.append(f"{name} {tuple(tensor.shape)}")
+        return None
+
+    return Clause(OPERAND_SHAPES, (*patterns, *numbers), check)
+
+
+def misfit(name: str, tensor: Tensor, demand: str, context: str = "") -> Fault:
+    message = f"{name} is {tuple(tensor.shape)}, but must {demand}{context and f' to go with {context}'}"
+    return Fault(message, error=UnsafeIndexError)  # as torch's own error is for a dimension that is missing
+
+
+def shaped(name: str, tensor: Tensor, shape: Sequence[int]) -> Fault | None:
+    return None if tuple(tensor.shape) == tuple(shape) else misfit(name, tensor, f"have shape {tuple(shape)}")
+
+
+def given(names: str) -> Clause:
+    return _for_each(OPERAND_SHAPES, names, lambda name, _: f"{name} is needed, but is None", kind=type(None))
+
+
+def nonempty(names: str, dims: slice = slice(None)) -> Clause:
+    """None of these dimensions has size 0."""
+
+    def check(name: str, tensor: Tensor) -> Fault | None:
+        return misfit(name, tensor, "not be empty") if 0 in tensor.shape[dims] else None
+
+    return _for_each(OPERAND_SHAPES, names, check)
+
+
+def alike(leader: str, followers: str) -> Clause:
+    """Lists of tensors pair up item by item. An empty one stands for none."""
+
+    def check(arguments: Arguments) -> Fault | None:
+        for name in followers.split():
+            for index, (model, tensor) in enumerate(zip(arguments[leader], arguments[name] or (), strict=False)):
+                if fault := shaped(f"{name}[{index}]", tensor, model.shape):
+                    return fault
+        return None
+
+    return Clause(OPERAND_SHAPES, (leader, *followers.split()), check)
+
+
+# argument-range
+
+
+def within(names: str, low: float, high: float = INT64_MAX) -> Clause:
+    """The number, or each in the list, is from `low` to `high`."""
+
+    def check(name: str, value: Any) -> str | None:
+        if all(low <= number <= high for number in (value if isinstance(value, tuple) else [value])):
+            return None
+        return f"{name} is {value}, but must be {f'at least {low}' if high == INT64_MAX else f'from {low} to {high}'}"
+
+    return _for_each(ARGUMENT_RANGE, names, check, kind=(int, float, tuple))
+
+
+def entries(names: str, least: int) -> Clause:
+    def check(name: str, items: Sequence[Any]) -> str | None:
+        return f"{name} has {len(items)} entries, but needs {least}" if len(items) < least else None
+
+    return _for_each(ARGUMENT_RANGE, names, check, kind=(tuple, list))
+
+
+def dimension(name: str, *, of: str) -> Clause:
+    """The dimension, or each in the list, counts from 0 and is named once."""
+
+    def check(arguments: Arguments) -> Fault | None:
+        value, tensor = arguments[name], arguments[of]
+        if not isinstance(value, (int, tuple)) or not isinstance(tensor, Tensor):
+            return None
+        dims = value if isinstance(value, tuple) else (value,)
+        if len(set(dims)) == len(dims) and all(0 <= dim < tensor.dim() for dim in dims):
+            return None
+        message = f"{name} is {value}, but must name dimensions of {of} {tuple(tensor.shape)}, from 0 and once each"
+        return Fault(message, error=UnsafeIndexError)
+
+    return Clause(ARGUMENT_RANGE, (name, of), check)
+
+
+# index-range
+
+
+def indices(name: str, *, below: Callable[..., int], low: int = 0, ignoring: str | None = None) -> Clause:
+    """Each element is from `low` up to what `below` works out from the arguments, or equals the argument `ignoring`."""
+    needed, count_of = _by_name(below)
+
+    def check(arguments: Arguments) -> Fault | None:
+        count, ignored = count_of(arguments), arguments[ignoring] if ignoring else None
+        return None if count is None else stray_index(name, arguments[name], range(low, count), ignored)
+
+    return Clause(INDEX_RANGE, (name, *needed, *filter(None, [ignoring])), check, reads=(name,))
+
+
+def stray_index(name: str, tensor: Any, allowed: range, ignored: int | None = None) -> Fault | None:
+    if not holds_integers(tensor):
+        return None
+    least, largest = (int(bound) for bound in tensor.aminmax())
+    if least in allowed and largest in allowed:
+        return None
+    values = tensor.long()
+    is_stray = (values < allowed.start) | (values >= min(allowed.stop, INT64_MAX))
+    if (stray := first(is_stray if ignored is None else is_stray & (values != ignored))) is None:
+        return None
+    message = f"{entry(name, tensor, stray)}, but must be at least {allowed.start} and below {allowed.stop}"
+    return Fault(message, error=UnsafeIndexError)
+
+
+def holds_integers(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not value.numel() or value.is_quantized:
+        return False
+    return not (value.is_floating_point() or value.is_complex())
+
+
+# operand-strides
+
+
+def contiguous(names: str, *, test: Callable[[Tensor], bool] = Tensor.is_contiguous) -> Clause:
+    """The tensors that the kernel reads pass the test, or else it is given copies."""
+
+    def check(arguments: Arguments) -> Repair | None:
+        tensors = {name: value for name in names.split() if isinstance(value := arguments[name], Tensor)}
+        if not (strided := {name: tensor for name, tensor in tensors.items() if not test(tensor)}):
+            return None
+        copies = {name: tensor.contiguous() for name, tensor in strided.items()}
+        return Repair(_ignored_strides(*next(iter(strided.items()))), copies)
+
+    return Clause(OPERAND_STRIDES, tuple(names.split()), check)
+
+
+def written_flat(names: str, *, test: Callable[[Tensor], bool] = Tensor.is_contiguous) -> Clause:
+    """The same for tensors that it writes, which a copy cannot stand in for."""
+    return _for_each(OPERAND_STRIDES, names, lambda name, each: None if test(each) else _ignored_strides(name, each))
+
+
+def _ignored_strides(name: str, tensor: Tensor) -> str:
+    return f"{name} {tuple(tensor.shape)} has strides {tensor.stride()}, which the kernel ignores"
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return not tensor.numel()
+        expected *= size
+    return True
+
+
+def has_contiguous_rows(tensor: Tensor) -> bool:
+    return not tensor.dim() or tensor.size(-1) <= 1 or tensor.stride(-1) == 1 or not tensor.numel()

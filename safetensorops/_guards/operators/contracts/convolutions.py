@@ -1,0 +1,44 @@
+"""The kernels beneath convolution and linear layers."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from safetensorops._checking.integers import INT32_MAX
+from safetensorops._guards.operators.contracts.clauses import (
+    contract,
+    entries,
+    only_if,
+    shapes,
+    within,
+)
+
+
+def _has_kernel_axes(weight: Tensor) -> bool:
+    return weight.dim() > 2
+
+
+for _dims, _operators in {
+    2: "slow_conv_transpose2d _slow_conv2d_backward",
+    3: "slow_conv_transpose3d slow_conv3d slow_conv3d_forward",
+}.items():
+    contract(
+        _operators,
+        entries("kernel_size stride padding", _dims),
+        only_if(_has_kernel_axes, shapes(weight="_ _ *kernel_size")),
+    )
+
+contract(
+    "_slow_conv2d_backward",
+    shapes(self="N _ _ _", grad_output="N _ _ _"),
+    only_if(_has_kernel_axes, shapes(self="_ C _ _", weight="_ C _ _")),
+)
+contract("convolution_backward", shapes(input="N ...", grad_output="N ..."))
+contract("_convolution_double_backward", shapes(self="N _ ...", gO="N _ ..."))
+contract("_nnpack_spatial_convolution", shapes(input="_ _ _ _", weight="_ _ _ _"))
+contract("mkldnn_linear", shapes(weight="_ ..."), any_layout=True)
+contract(
+    "mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight",
+    within("groups stride", 1, INT32_MAX),
+    any_layout=True,
+)

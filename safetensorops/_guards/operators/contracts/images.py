@@ -1,0 +1,89 @@
+"""Backward of pooling, padding and sampling, and resizing with antialiasing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from safetensorops._checking.integers import INT32_MAX
+from safetensorops._guards.operators.contracts.clauses import (
+    Clause,
+    clause,
+    contiguous,
+    contract,
+    entries,
+    indices,
+    nonempty,
+    only_if,
+    shapes,
+    within,
+)
+from safetensorops._guards.operators.contracts.rules import (
+    ARGUMENT_RANGE,
+)
+
+
+def _same_planes(dims: int) -> tuple[Clause, ...]:
+    """The gradient has the batch and channels of the input, which has somewhere to put it."""
+    planes = "*P" + " _" * dims
+    return shapes(self=planes, grad_output=planes), only_if(lambda grad_output: grad_output.numel(), nonempty("self"))
+
+
+def _saved_maxima(dims: int, *, low: int = 0) -> tuple[Clause, ...]:
+    return (
+        *_same_planes(dims),
+        shapes(grad_output="*G", indices="*G"),
+        indices("indices", below=lambda self: math.prod(self.shape[-dims:]), low=low),
+    )
+
+
+for _dims in (2, 3):
+    contract(f"_adaptive_avg_pool{_dims}d_backward avg_pool{_dims}d_backward", *_same_planes(_dims))
+    contract(f"adaptive_max_pool{_dims}d_backward", *_saved_maxima(_dims))
+    contract(f"max_pool{_dims}d_with_indices_backward", *_saved_maxima(_dims, low=-1))  # -1 is skipped
+    contract(
+        f"fractional_max_pool{_dims}d_backward",
+        *_saved_maxima(_dims),
+        entries("output_size", _dims),
+        contiguous("indices"),
+    )
+contract("adaptive_avg_pool3d_backward", *_same_planes(3))
+
+
+@clause(ARGUMENT_RANGE)
+def _reflection_fits(self: Tensor, padding: tuple[int, ...]) -> str | None:
+    for size, *amounts in zip(reversed(self.shape), padding[::2], padding[1::2], strict=False):
+        if max(amounts) >= size > 0:
+            return f"padding is {padding}, but an axis of {size} elements can be reflected by at most {size - 1}"
+    return None
+
+
+for _dims in (1, 2, 3):
+    _padded = (*_same_planes(_dims), entries("padding", 2 * _dims), within("padding", -INT32_MAX, INT32_MAX))
+    contract(f"reflection_pad{_dims}d_backward", *_padded, _reflection_fits)
+    contract(f"replication_pad{_dims}d_backward", *_padded)
+
+contract(
+    "grid_sampler_2d_backward _grid_sampler_2d_cpu_fallback_backward",
+    shapes(input="N C _ _", grid="N H W 2", grad_output="N C H W"),
+)
+contract("grid_sampler_3d_backward", shapes(input="N C _ _ _", grid="N D H W 3", grad_output="N C D H W"))
+
+
+def _scales_fit(radius: int) -> Clause:
+    @clause(ARGUMENT_RANGE)
+    def check(self: Tensor, output_size: Any, align_corners: bool, scales_h: Any = None, scales_w: Any = None) -> Any:
+        """The filter of the last output pixel must begin inside the image."""
+        for size, wanted, scale in zip(self.shape[2:], output_size, (scales_h, scales_w), strict=False):
+            is_used = not align_corners and scale is not None and scale > 0 and wanted != size
+            if is_used and (wanted - 0.5) / scale - radius * max(1 / scale, 1) + 0.5 >= size:
+                return f"{size} pixels at a scale of {scale} do not make {wanted}"
+        return None
+
+    return check
+
+
+for _filter, _radius in {"bilinear": 1, "bicubic": 2, "lanczos": 3}.items():
+    contract(f"_upsample_{_filter}2d_aa.default _upsample_{_filter}2d_aa.out", _scales_fit(_radius))

@@ -1,0 +1,73 @@
+"""The makers of sparse and nested tensors."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from safetensorops._checking.rule import Fault
+from safetensorops._checking.scanning import entry, first
+from safetensorops._guards.operators.contracts.clauses import (
+    clause,
+    contiguous,
+    contract,
+    holds_integers,
+    indices,
+    only_if,
+    shapes,
+    within,
+)
+from safetensorops._guards.operators.contracts.rules import (
+    INDEX_RANGE,
+)
+
+
+@clause(INDEX_RANGE, reads="crow_indices")
+def _rows_rise(crow_indices: Tensor) -> str | None:
+    if not holds_integers(crow_indices) or not crow_indices.dim():
+        return None
+    fall = first(crow_indices[..., :-1] > crow_indices[..., 1:])
+    return None if fall is None else f"{entry('crow_indices', crow_indices, fall)}, but the next one is less"
+
+
+contract(
+    "_convert_indices_from_coo_to_csr",
+    within("size", 0),
+    indices("self", below=lambda size: size),
+    contiguous("self"),
+)
+contract(
+    "_convert_indices_from_csr_to_coo",
+    shapes(crow_indices="*B _", col_indices="*B _"),
+    indices("crow_indices", below=lambda col_indices: math.prod(col_indices.shape[-1:]) + 1),
+    _rows_rise,
+)
+
+
+@clause(INDEX_RANGE, reads="offsets")
+def _diagonals_fit(diagonals: Tensor, offsets: Tensor, shape: tuple[int, ...]) -> Fault | None:
+    """Torch works out the length of each diagonal as here, and uses it even if it is negative or too long."""
+    if len(shape) != 2 or min(shape) < 0 or not diagonals.dim() or not holds_integers(offsets):
+        return None
+    (rows, columns), width = shape, diagonals.size(-1)
+    for offset in offsets.flatten().tolist():
+        length = min(columns, width) - offset if offset > 0 else min(rows + offset, width)
+        if not 0 <= length <= (rows if offset > 0 else columns):
+            message = f"the diagonal at offset {offset} would have {length} elements in a matrix of shape {shape}"
+            return Fault(message, remedy="leave out the diagonals that miss the matrix, and the columns beyond it")
+    return None
+
+
+contract("_spdiags", _diagonals_fit)
+
+contract("_nested_from_padded", contiguous("cpu_nested_shape_example"))
+contract(
+    "_nested_compute_contiguous_strides_offsets",
+    only_if(lambda nested_size: nested_size.dim(), shapes(nested_size="_ _")),
+)
+contract(
+    "_nested_view_from_buffer _nested_view_from_buffer_copy",
+    shapes(nested_size="*S", nested_strides="*S"),
+    contiguous("nested_size nested_strides offsets"),
+)

@@ -1,0 +1,105 @@
+"""Observers, and the packing and use of quantized weights."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from safetensorops._checking.integers import INT32_MAX
+from safetensorops._checking.rule import Fault
+from safetensorops._guards.operators.contracts.clauses import (
+    clause,
+    contiguous,
+    contract,
+    dimension,
+    is_dense,
+    nonempty,
+    only_if,
+    shaped,
+    shapes,
+    within,
+    written_flat,
+)
+from safetensorops._guards.operators.contracts.rules import (
+    OPERAND_SHAPES,
+)
+from safetensorops._hooks.triggers import is_instance, is_true
+
+
+def _in_both_namespaces(names: str) -> str:
+    return " ".join(f"{namespace}::{name}" for name in names.split() for namespace in ("quantized", "_quantized"))
+
+
+_PACK_CONVOLUTION = _in_both_namespaces(
+    "conv2d_prepack conv3d_prepack conv_transpose1d_prepack conv_transpose2d_prepack conv_transpose3d_prepack"
+)
+contract(
+    f"{_PACK_CONVOLUTION} quantized::conv_prepack quantized::conv1d_prepack",
+    within("groups", 1, INT32_MAX),
+    nonempty("weight", slice(2)),
+)
+
+# They find the range of their input by walking its memory.
+contract(
+    " ".join(f"quantized::conv{kind}{dims}d_dynamic" for kind in ("", "_transpose") for dims in (1, 2, 3)),
+    contiguous("qx", test=is_dense),
+)
+contract("choose_qparams_optimized", contiguous("input"), within("n_bins", 1, INT32_MAX), within("ratio", 0, 1))
+contract(
+    "quantized::embedding_bag_2bit_prepack quantized::embedding_bag_4bit_prepack",
+    shapes(weight="_ _"),
+    only_if(lambda optimized_qparams: optimized_qparams, within("nbins", 1, INT32_MAX)),
+    only_if(lambda optimized_qparams: optimized_qparams, within("ratio", 0, 1)),
+)
+contract(
+    "quantized::embedding_bag_2bit_unpack quantized::embedding_bag_4bit_unpack",
+    shapes(weight="_ _"),
+    contiguous("weight"),
+)
+contract("quantized::embedding_bag_byte_prepack_with_rowwise_min_max", shapes(weight="R _", rowwise_min_max="R 2"))
+
+contract("_saturate_weight_to_fp16", shapes(weight="_ _"))
+contract("fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16", shapes(input="_ _"))
+contract(_in_both_namespaces("linear_prepack_fp16"), shapes(W="_ _"))
+contract("quantized::make_quantized_cell_params", shapes(w_ih="_ _", w_hh="_ _"))
+
+contract("quantized::group_norm", nonempty("input", slice(1, None)))
+contract(
+    "quantized_batch_norm "
+    + " ".join(f"quantized::batch_norm{dims}{fused}" for dims in ("", "1d", "2d", "3d") for fused in ("", "_relu")),
+    contiguous("weight bias mean var"),
+)
+
+
+@clause(OPERAND_SHAPES)
+def _a_scale_for_each_group(self: Tensor, mat2: Tensor, qGroupSize: int, qScaleAndZeros: Tensor) -> Fault | None:
+    if self.dim() != 2 or mat2.dim() != 2 or qGroupSize <= 0:
+        return None
+    return shaped("qScaleAndZeros", qScaleAndZeros, (-(-self.size(1) // qGroupSize), len(mat2), 2))
+
+
+contract("_weight_int4pack_mm_for_cpu", _a_scale_for_each_group, contiguous("qScaleAndZeros"))
+contract("_weight_int8pack_mm", contiguous("scales"))
+contract("_dyn_quant_pack_4bit_weight", within("block_size", 1))
+contract("_dyn_quant_matmul_4bit", within("block_size", 1), within("in_features", 2), shapes(inp="... in_features"))
+
+contract(
+    "fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional",
+    only_if(lambda per_row_fake_quant: per_row_fake_quant, dimension("ch_axis", of="self")),
+    when=is_true("per_row_fake_quant"),
+)
+contract(
+    "fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper",
+    written_flat("running_min running_max"),
+    when=is_true("per_row_fake_quant"),
+)
+
+
+@clause(OPERAND_SHAPES)
+def _is_not_quantized(self: Tensor, dtype: torch.dtype) -> Fault | None:
+    if self.is_quantized and dtype != self.dtype:
+        return Fault(f"a view of a {self.dtype} tensor as {dtype} has no quantizer", remedy="use int_repr()")
+    return None
+
+
+contract("view.dtype", _is_not_quantized, when=is_instance("dtype", torch.dtype))

@@ -1,0 +1,47 @@
+"""The kernels beneath recurrent layers."""
+
+from __future__ import annotations
+
+from safetensorops._guards.operators.contracts.clauses import (
+    Clause,
+    contiguous,
+    contract,
+    entries,
+    nonempty,
+    only_if,
+    shapes,
+    within,
+)
+
+_LSTM = 2
+
+
+def _onednn_layer(w_ih: str, w_hh: str, b_ih: str, b_hh: str, cell: str) -> tuple[Clause, ...]:
+    gates, state = "4*hidden_size", "#N*hidden_size"
+    return (
+        within("mode", _LSTM, _LSTM),
+        within("hidden_size", 1),
+        shapes(input="_ N I", **{w_ih: f"{gates} I", w_hh: f"{gates} hidden_size", "hx_": state, cell: state}),
+        only_if(lambda has_biases: has_biases, shapes(**{b_ih: f"#{gates}", b_hh: f"#{gates}"})),
+        nonempty("input"),
+        contiguous(f"input hx_ {cell}"),
+    )
+
+
+contract("mkldnn_rnn_layer", *_onednn_layer("weight0", "weight1", "weight2", "weight3", "cx_"))
+contract(
+    "mkldnn_rnn_layer_backward",
+    *_onednn_layer("weight1", "weight2", "weight3", "weight4", "cx_tmp"),
+    shapes(
+        input="T N _",
+        **dict.fromkeys(("output", "grad_output"), "T N hidden_size"),
+        **dict.fromkeys(("hy_", "cy_", "grad_hy", "grad_cy"), "#N*hidden_size"),
+    ),
+)
+
+# They split the gates into so many pieces, and use each.
+contract("_thnn_differentiable_gru_cell_backward", shapes(hx="N H", input_gates="N 3*H", hidden_gates="N 3*H"))
+contract("_thnn_differentiable_lstm_cell_backward", shapes(cx="N H", input_gates="N 4*H", hidden_gates="N 4*H"))
+contract("quantized_lstm_cell quantized::quantized_lstm_cell_dynamic", entries("hx", 2))
+
+contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", contiguous("batch_sizes"))
