@@ -35,7 +35,9 @@ def gradient(shape, box=BOX):
 
 
 def deform(offset, stride=1):
-    operands = ones(1, 1, 3, 3), ones(1, 1, 2, 2), torch.full((1, 8, 2, 2), offset), ones(1), ones(1)
+    offsets = torch.zeros(1, 8, 2, 2)
+    offsets[0, -1, 0, 0] = offset
+    operands = ones(1, 1, 3, 3), ones(1, 1, 2, 2), offsets, ones(1), ones(1)
     return "deform_conv2d", *operands, stride, stride, 0, 0, 1, 1, 1, 1, False
 
 
