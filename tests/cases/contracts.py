@@ -205,9 +205,9 @@ def alias_beyond_its_base_but_within_the_storage():
 # unsafe-operators
 
 
-@refused("unsafe-operators", needs=hasattr(aten, "_unsafe_masked_index"), latent=True)
+@refused("unsafe-operators", needs=hasattr(aten, "_unsafe_masked_index"))
 def more_unsafe_indices_than_dimensions():
-    aten._unsafe_masked_index(ones(0), tensor([False]), [tensor([0])] * 3, 0)
+    aten._unsafe_masked_index(ones(0), tensor([False]), [tensor([0])] * 5000, 0)
 
 
 @lookalike("unsafe-operators", needs=hasattr(aten, "_unsafe_masked_index"))
