@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from contextlib import contextmanager
 from functools import partial
@@ -36,7 +37,9 @@ def reporting_to(folder, **variables):
 
 def repeat_rows(scratch):
     setups = {"without a report": partial(reporting_to, ""), "with a report": partial(reporting_to, scratch / "timed")}
-    times = best_times(setups, {"": lambda: min(timeit.repeat(unsafe, number=50, repeat=3)) / 50}, seconds=3)[""]
+    times = best_times(
+        setups, {"": lambda: min(timeit.repeat(unsafe, timer=time.thread_time, number=50, repeat=3)) / 50}, seconds=3
+    )[""]
     with reporting_to(scratch / "repeated"):
         for _ in range(REPEATS):
             unsafe()
@@ -45,7 +48,7 @@ def repeat_rows(scratch):
     report.read(file)
     (entry,) = report.merged()
     return [
-        *((f"An unsafe call that is logged again, {name}", duration(time)) for name, time in times.items()),
+        *((f"An unsafe call that is logged again, {name}", duration(cost)) for name, cost in times.items()),
         (f"The file after {entry.finding.count:,} such calls", f"{file.stat().st_size} bytes"),
     ]
 
