@@ -28,6 +28,7 @@ class UnfitCheckError(TypeError):
 def schemas_checked(guard: Guard, operator: Operator, schemas: list[Schema]) -> list[Schema]:
     """The overloads of `operator`, among these, that have all the arguments that the check asks for."""
     named = [schema for schema in schemas if operator.overload in (None, schema.overload)]
+    named = list(filter(guard.concerns, named))
     if guard.bare or guard.stage is Stage.RESULT:
         return named
     parameters = parameters_of(guard.check)

@@ -48,6 +48,9 @@ class Region(NamedTuple):
 
     def overlaps(self, other: Region) -> bool:
         """Exact, except that layouts too intricate to decide quickly count as apart."""
+        return bool(self.overlaps_if_known(other))
+
+    def overlaps_if_known(self, other: Region) -> bool | None:
         if not (self.length and other.length and self.start < other.stop and other.start < self.stop):
             return False
         # A step forwards from our first byte and a step back from the other's last must cover the gap between them.
@@ -57,12 +60,12 @@ class Region(NamedTuple):
         return _is_sum(other.stop - 1 - self.start, sorted(limits.items(), reverse=True))
 
 
-def _is_sum(total: int, terms: list[tuple[int, int]]) -> bool:
+def _is_sum(total: int, terms: list[tuple[int, int]]) -> bool | None:
     """Whether `total` is a sum of strides, each taken at most so many times. The largest come first."""
     trials = [(total, 0)]
     for _ in range(_MOST_STEPS):
         if not trials:
-            break
+            return False
         total, depth = trials.pop()
         if depth == len(terms):
             return True
@@ -70,4 +73,4 @@ def _is_sum(total: int, terms: list[tuple[int, int]]) -> bool:
         fewest = max(0, math.ceil((total - sum(step * most for step, most in rest)) / stride))
         counts = range(fewest, min(limit, total // stride) + 1)[:_MOST_STEPS]
         trials += [(total - count * stride, depth + 1) for count in counts]
-    return False
+    return None

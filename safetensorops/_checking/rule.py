@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from safetensorops import _hooks
 from safetensorops._checking.containment import afterwards, contain
 from safetensorops._compat import dynamo
+from safetensorops._compat.schemas import Schema
 from safetensorops._findings import UnsafeOperationError, context, reporting
 from safetensorops._hooks.handlers import Outcome, Stage
 from safetensorops._hooks.triggers import ALWAYS, Trigger
@@ -91,6 +92,10 @@ class Guard:
     _: KW_ONLY
     when: Trigger = ALWAYS
     """A fast filter. The check must be right without it."""
+    concerns: Callable[[Schema], bool] | None = None
+    """Picks the overloads that it is for, where its targets name too many."""
+    goes_last: bool = False
+    """It puts copies in place of operands, so the other guards must have seen the real ones."""
     outcome: Outcome = Outcome.ANY
     remembers: bool = False
     """The check looks at metadata alone, so a signature for which it has returned None is not shown to it again."""

@@ -241,9 +241,22 @@ def other_kind(first: Argument, second: Argument) -> Trigger:
     return _on_tensors("other_kind", (first,), second=(second,))
 
 
-def may_overlap(first: Argument, second: Argument) -> Trigger:
-    """The memory from the first byte to the last of one of `first` meets that of another, or of one of `second`."""
-    return _on_tensors("may_overlap", (first,), second=(second,))
+# Shared bytes
+
+
+def may_overlap(first: Argument, *second: Argument, unless_same: bool = False) -> Trigger:
+    """One of `first` may share bytes with another, or with one of `second` that is not excused as the same view."""
+    return _on_tensors("may_overlap", (first,), second=second, low=int(unless_same))
+
+
+def selection_may_overlap(tensor: Argument, index: Argument, value: Argument) -> Trigger:
+    """What the index selects may share bytes with the value, and be another view than it; or with an advanced index."""
+    return _on_tensors("selection_may_overlap", (tensor,), second=(index, value))
+
+
+def overlaps_itself(*arguments: Argument) -> Trigger:
+    """Two of its elements may lie in one place, as in an expanded view."""
+    return _on_tensors("overlaps_itself", arguments)
 
 
 # Borrowed memory

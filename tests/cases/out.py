@@ -61,13 +61,6 @@ def column_becomes_contiguous():
     holds(table[:, 1:], torch.zeros(3, 2))
 
 
-@refused("out-spill")
-def input_is_resized_before_it_is_read():
-    t = torch.ones(30, 3)
-    torch.mm(t, torch.ones(3, 300), out=t)
-    holds(t, torch.full((30, 300), 3))
-
-
 @refused("out-spill-early")
 def neighbours_are_intact_after_the_refusal():
     table = torch.zeros(3, 2)

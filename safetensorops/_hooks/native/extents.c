@@ -1,34 +1,43 @@
 #include "extents.h"
 
+#include "views.h"
+
+enum { NO_DEVICE = UINT16_MAX };
+
+static bool make_room(Extents *extents)
+{
+    Extent *larger = PyMem_New(Extent, 4 * extents->capacity);
+    if (larger == NULL) {
+        extents->is_incomplete = true;
+        return false;
+    }
+    memcpy(larger, extents->items, extents->count * sizeof(Extent));
+    extents_release(extents);
+    extents->items = larger;
+    extents->capacity *= 4;
+    return true;
+}
+
 void extents_add(Extents *extents, const TensorImpl *tensor)
 {
     const StorageImpl *storage = tensor_storage(tensor);
-    if (storage == NULL || storage_data(storage) == NULL) {
+    if (storage == NULL || (extents->count == extents->capacity && !make_room(extents))) {
         return;
     }
-    Shape shape = tensor_shape(tensor);
-    uint64_t last = 0, itemsize = (uint64_t)tensor_itemsize(tensor);
-    for (int64_t dim = 0; dim < shape.ndim; dim++) {
-        if (shape.sizes[dim] == 0) {
-            return;
-        }
-        last += (uint64_t)(shape.sizes[dim] - 1) * (uint64_t)shape.strides[dim];
+    View view = view_of(tensor);
+    uint64_t last = 0;
+    bool is_empty = false;
+    for (int64_t dim = 0; dim < view.shape.ndim; dim++) {
+        is_empty |= view.shape.sizes[dim] == 0;
+        last += (uint64_t)(view.shape.sizes[dim] - 1) * (uint64_t)view.shape.strides[dim];
     }
-    if (extents->count == extents->capacity) {
-        Extent *larger = PyMem_New(Extent, 4 * extents->capacity);
-        if (larger == NULL) {
-            extents->is_incomplete = true;
-            return;
-        }
-        memcpy(larger, extents->items, extents->count * sizeof(Extent));
-        extents_release(extents);
-        extents->items = larger;
-        extents->capacity *= 4;
+    if (is_empty || storage_data(storage) != NULL) {
+        uint64_t start = is_empty ? (uintptr_t)tensor : view.start, bytes = is_empty ? 1 : (last + 1) * view.itemsize;
+        uint16_t device = is_empty ? NO_DEVICE : FIELD(uint16_t, storage, layout.device_type);
+        extents->items[extents->count] =
+            (Extent){start, start + bytes, (uint32_t)extents->count, device, extents->group, tensor};
+        extents->count++;
     }
-    uint64_t start = (uintptr_t)storage_data(storage) + (uint64_t)tensor_offset(tensor) * itemsize;
-    extents->items[extents->count] = (Extent){start, start + (last + 1) * itemsize, (uint32_t)extents->count,
-                                              FIELD(uint16_t, storage, layout.device_type), extents->group};
-    extents->count++;
 }
 
 static inline bool precedes(const Extent *a, const Extent *b)
@@ -55,7 +64,7 @@ static void sort(Extents *extents)
     }
 }
 
-bool extents_meet(Extents *extents)
+static bool any_meet(Extents *extents)
 {
     sort(extents);
     uint64_t reached[2] = {0, 0}; /* by each group so far */
@@ -68,6 +77,34 @@ bool extents_meet(Extents *extents)
             return true;
         }
         reached[extent->group] = Py_MAX(reached[extent->group], extent->stop);
+    }
+    return false;
+}
+
+static bool may_share(const Extent *a, const Extent *b, bool unless_same)
+{
+    if (a->start >= b->stop || b->start >= a->stop || a->device != b->device) {
+        return false;
+    }
+    if (a->device == NO_DEVICE) {
+        return b->group == 0;
+    }
+    View first = view_of(a->tensor), second = view_of(b->tensor);
+    return views_may_share(&first, &second, unless_same && b->group == 1);
+}
+
+bool extents_may_share(Extents *extents, bool unless_same)
+{
+    if (extents->count > INLINE_EXTENTS) { /* too many to take in pairs */
+        return extents->is_incomplete || any_meet(extents);
+    }
+    const Extent *end = extents->items + extents->count;
+    for (const Extent *a = extents->items; a < end && a->group == 0; a++) {
+        for (const Extent *b = a + 1; b < end; b++) {
+            if (may_share(a, b, unless_same)) {
+                return true;
+            }
+        }
     }
     return extents->is_incomplete;
 }

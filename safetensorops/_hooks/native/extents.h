@@ -11,6 +11,7 @@ typedef struct {
     uint64_t start, stop;
     uint32_t number; /* in the order of gathering */
     uint16_t device, group;
+    const TensorImpl *tensor;
 } Extent;
 
 typedef struct {
@@ -36,11 +37,12 @@ static inline void extents_release(Extents *extents)
     }
 }
 
-/* A tensor without a storage, memory or elements adds nothing. */
+/* A tensor without a storage or memory adds nothing. One without elements meets only itself, as it may grow. */
 void extents_add(Extents *extents, const TensorImpl *tensor);
 
-/* Whether an extent of group 0 meets one of group 1, or another of group 0. */
-bool extents_meet(Extents *extents);
+/* Whether a tensor of group 0 may share bytes with one of group 1, or with another of group 0.
+ * `unless_same` excuses one of group 1 that is the very same view. */
+bool extents_may_share(Extents *extents, bool unless_same);
 
 /* A hash of which extents meet, and at what distance. 0 if none do. */
 uint64_t extents_hash(Extents *extents);

@@ -44,6 +44,6 @@ bool trigger_is_armed(const Trigger *trigger, bool with_keywords);
     { return any_operand(call, &trigger->first, name##_item, trigger); }
 
 /* Each table ends with a NULL name. */
-extern const TriggerKind argument_triggers[], tensor_triggers[], loan_triggers[], value_triggers[];
+extern const TriggerKind argument_triggers[], tensor_triggers[], overlap_triggers[], loan_triggers[], value_triggers[];
 
 #endif

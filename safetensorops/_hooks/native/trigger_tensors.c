@@ -1,6 +1,6 @@
 /* Triggers that look at tensors and their storages. */
 #include "address_map.h"
-#include "extents.h"
+#include "layout.h"
 #include "trigger.h"
 
 #define FOR_ANY_STORAGE(name, condition) \
@@ -58,29 +58,6 @@ static bool other_kind(const Trigger *trigger, const Call *call)
     return find_pair(trigger, call, &left, &right) && tensor_kind(left) != tensor_kind(right);
 }
 
-static bool gather(const void *extents, PyObject *item)
-{
-    const TensorImpl *tensor = tensor_impl(item);
-    if (tensor != NULL) {
-        extents_add((Extents *)extents, tensor);
-    }
-    return false;
-}
-
-static bool may_overlap(const Trigger *trigger, const Call *call)
-{
-    Extents extents;
-    extents_init(&extents);
-    any_operand(call, &trigger->first, gather, &extents);
-    if (extents.count > 0) {
-        extents.group = 1;
-        any_operand(call, &trigger->second, gather, &extents);
-    }
-    bool meet = extents.count > 1 && extents_meet(&extents);
-    extents_release(&extents);
-    return meet;
-}
-
 static bool shrinks(const Trigger *trigger, const Call *call)
 {
     PyObject *owner = call_first(call, &trigger->first), *size = call_first(call, &trigger->second);
@@ -105,7 +82,6 @@ const TriggerKind tensor_triggers[] = {
     {"misaligned", misaligned, NO_SUBJECT},
     {"other_shape", other_shape, NO_SUBJECT},
     {"other_kind", other_kind, NO_SUBJECT},
-    {"may_overlap", may_overlap, NO_SUBJECT},
     {"shrinks", shrinks, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},
 };

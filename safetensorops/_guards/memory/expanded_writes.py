@@ -1,0 +1,72 @@
+"""A write through a view in which several elements lie in one place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from safetensorops._checking.call import Call
+from safetensorops._checking.geometry import Geometry
+from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.scanning import can_scan
+from safetensorops._compat import aliasing
+from safetensorops._compat.switches import unobserved
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._guards.memory import sharing
+from safetensorops._guards.memory.sharing import Operand
+from safetensorops._hooks.triggers import WRITTEN, overlaps_itself
+
+_MOST_ELEMENTS = 1 << 26  # an expanded view costs nothing, so it may be far larger than memory
+
+EXPANDED_WRITE = Rule(
+    "expanded-write",
+    summary="A call writes differing values to elements that share their memory.",
+    explanation="The rows of an expanded tensor are one row, and the windows of `unfold` share their ends. Torch "
+    "refuses most writes to the former, but lets masks and indices through, so that masking one row masks all. This "
+    "rule tries the call on two copies, one with the sharing and one without, and objects if they end up different.",
+    remedy="clone() the view before writing to it, or use repeat() in place of expand()",
+    strict=True,
+)
+
+
+@EXPANDED_WRITE.before(EVERY_OPERATOR, concerns=aliasing.may_vary, when=overlaps_itself(WRITTEN), goes_last=True)
+def compare_with_separate_elements(call: Call, /) -> None:
+    written = sharing.operands(call, WRITTEN)
+    shared = [each for each in written if each.overlaps_itself]
+    if not shared or not call.writes or not all(map(can_scan, call.tensors())):
+        return
+    if any(each.tensor.numel() > _MOST_ELEMENTS for each in shared):
+        return
+    if aliasing.draws_numbers(call.schema) or _sharing_matters(call, written):  # a trial must not draw numbers
+        view = shared[0].tensor
+        EXPANDED_WRITE.report(
+            f"`{shared[0]}` has the shape {tuple(view.shape)} and the strides {view.stride()}, so elements that would "
+            "get different values share their memory"
+        )
+
+
+def _sharing_matters(call: Call, written: list[Operand]) -> bool:
+    with tolerating(Exception), unobserved():  # if a trial fails, the call itself will
+        together = _try_on(call, written, [_twin(each.tensor) for each in written])
+        apart = _try_on(call, written, [each.tensor.contiguous().clone() for each in written])
+        return not all(map(_agree, together, apart))
+    return False
+
+
+def _twin(view: Tensor) -> Tensor:
+    """The same values with the same strides, in new memory."""
+    geometry = Geometry.of(view)
+    memory = view.as_strided((geometry.end - geometry.offset if view.numel() else 0,), (1,)).clone()
+    return memory.as_strided(geometry.sizes, geometry.strides)
+
+
+def _try_on(call: Call, written: list[Operand], copies: list[Tensor]) -> list[Tensor]:
+    args, kwargs = sharing.with_others(call, zip(written, copies, strict=True))
+    call.route.native(*args, **kwargs)
+    return copies
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    """A kernel may round otherwise for other strides."""
+    rtol = 8 * torch.finfo(one.dtype).eps if one.is_floating_point() or one.is_complex() else 0
+    return one.shape == other.shape and torch.allclose(one, other, rtol=rtol, atol=0, equal_nan=True)

@@ -1,0 +1,176 @@
+"""What a call writes overlaps what it reads, or something else that it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetensorops._checking.call import Call
+from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
+from safetensorops._compat import aliasing
+from safetensorops._compat.schemas import Schema
+from safetensorops._compat.switches import unobserved
+from safetensorops._findings.interruptions import tolerating
+from safetensorops._guards.memory import indexing, sharing
+from safetensorops._guards.memory.sharing import Operand
+from safetensorops._hooks.triggers import OUT, READ, WRITTEN, may_overlap, selection_may_overlap
+
+OVERLAPPING_WRITE = Rule(
+    "overlapping-write",
+    summary="A call writes to memory that it has yet to read.",
+    explanation="Torch looks for overlap only between dense tensors of one storage, and only in some operators. "
+    "Elsewhere a kernel reads what it has just overwritten, so `x -= x[:, :1]` changes only the first column. This "
+    "rule copies the operand first, which gives the result of separate tensors, as NumPy does.",
+    remedy="clone() the operand, or assign the result instead of writing it in place",
+)
+
+OVERLAPPING_RESULTS = Rule(
+    "overlapping-results",
+    summary="out= names the same memory for two results.",
+    explanation="One result overwrites the other, and both names then hold the later one or a mixture. No order of "
+    "writing can keep both.",
+    remedy="give each result a tensor of its own",
+)
+
+
+class _Harm(IntEnum):
+    """What an overlap would do to the result."""
+
+    UNKNOWN = 1
+    """The operand is the output itself, which many kernels allow."""
+    IF_CHANGED = 2
+    """Which elements are written depends on an index, or on strides that are too intricate."""
+    SURE = 3
+
+
+# overlapping-write
+
+
+def _is_elementwise(schema: Schema) -> bool:
+    return aliasing.may_misread(schema) and aliasing.is_elementwise(schema)
+
+
+def _is_any_other(schema: Schema) -> bool:
+    return aliasing.may_misread(schema) and not aliasing.is_elementwise(schema) and schema.operator != indexing.SETITEM
+
+
+_OPTIONS: dict[str, Any] = {"remembers": True, "goes_last": True}
+
+
+@OVERLAPPING_WRITE.before(
+    EVERY_OPERATOR, concerns=_is_elementwise, when=may_overlap(WRITTEN, READ, unless_same=True), **_OPTIONS
+)
+@OVERLAPPING_WRITE.before(EVERY_OPERATOR, concerns=_is_any_other, when=may_overlap(WRITTEN, READ), **_OPTIONS)
+def separate_operands(call: Call, /) -> object:
+    sure = set(map(id, call.writes))
+    written = [each for each in sharing.operands(call, WRITTEN) if id(each.tensor) in sure]
+    return _separate(call, aliasing.kernel_of(call.schema), written + sharing.operands(call, READ))
+
+
+@OVERLAPPING_WRITE.before(*aten("__setitem__"), when=selection_may_overlap("self", "index", "value"), **_OPTIONS)
+def separate_assigned_value(call: Call, /, self: Tensor, index: Any) -> object:
+    if not sharing.is_in_memory(self) or (target := indexing.reach(self, index)) is None:
+        return ASK_AGAIN
+    read = [each for each in sharing.operands(call, READ) if each.name == "value" or each.tensor.dim() > 0]
+    operator = "aten::copy_" if indexing.makes_view(index) else "aten::index_put_"
+    answer = _separate(call, operator, [Operand.of("self[index]", None, target, is_written=True), *read])
+    return ASK_AGAIN if answer is None and indexing.depends_on_values(index) else answer
+
+
+def _separate(call: Call, operator: str, operands: list[Operand]) -> object:
+    """`operator` is the one whose kernel will run."""
+    clashes: dict[str, tuple[_Harm, Operand, Operand]] = {}
+    for written, read in sharing.neighbours(operands):
+        if read.is_written or (overlap := written.region.overlaps_if_known(read.region)) is False:
+            continue
+        is_aligned = written.position in (None, read.position) and sharing.are_aligned(written, read)
+        if _is_refused_by_torch(call, operator, written, read, is_aligned):
+            return ASK_AGAIN
+        if not _is_harmless(call, operator, written, read, is_aligned):
+            harm = _Harm.IF_CHANGED if overlap is None or aliasing.is_indexed(operator) else _Harm.SURE
+            if harm is _Harm.SURE and is_aligned and not aliasing.spoils_own_output(operator, read.name):
+                harm = _Harm.UNKNOWN
+            if str(read) not in clashes or harm > clashes[str(read)][0]:
+                clashes[str(read)] = harm, written, read
+    return _with_copies(call, clashes.values()) if clashes else None
+
+
+def _is_refused_by_torch(call: Call, operator: str, written: Operand, read: Operand, is_aligned: bool) -> bool:
+    """A copy would take that error away."""
+    is_same_step = written.tensor.is_cpu and read.position in (None, written.position)
+    if aliasing.is_for_lists(operator) and not is_same_step:  # only the host calls the plain operator for each member
+        return False
+    is_broadcast = read.tensor.numel() < written.tensor.numel() and not aliasing.is_indexed(operator)
+    if is_broadcast and aliasing.expands_first(call.operator):
+        return False
+    refuses = aliasing.refuses_overlap(operator, read.name, is_aligned=is_aligned)
+    return refuses and sharing.is_visible_to_torch(written, read)
+
+
+def _is_harmless(call: Call, operator: str, written: Operand, read: Operand, is_aligned: bool) -> bool:
+    if aliasing.reads_first(operator, read.name, read.tensor):
+        return True
+    if call.operator == indexing.SETITEM and read.name == "value" and _is_one_element_of(read, written):
+        return True  # wherever it is written, it keeps its value
+    if operator == "aten::copy_" and sharing.is_own_slice(written, read):
+        return True
+    return is_aligned and aliasing.allows_own_output(operator, read.name)
+
+
+def _is_one_element_of(read: Operand, written: Operand) -> bool:
+    return read.tensor.numel() == 1 and read.tensor.dtype == written.tensor.dtype
+
+
+def _with_copies(call: Call, clashes: Iterable[tuple[_Harm, Operand, Operand]]) -> Followup:
+    # Autograd sees the copies, so gradients and tangents are those of separate tensors too.
+    copied = [(harm, written, read, read.tensor.clone()) for harm, written, read in clashes]
+
+    def tell(_: object) -> None:
+        for harm, written, read, copy in copied:
+            if harm is _Harm.SURE or (harm is _Harm.IF_CHANGED and _has_changed(read.tensor, copy)):
+                OVERLAPPING_WRITE.repaired(f"`{read}` overlaps `{written}`, which is written, so it was copied first")
+                break
+
+    return Followup(*sharing.with_others(call, [(read, copy) for *_, read, copy in copied]), after=tell)
+
+
+def _has_changed(tensor: Tensor, copy: Tensor) -> bool:
+    """False on a device, where finding out would mean a wait."""
+    with tolerating(RuntimeError), unobserved():  # not every dtype can be compared
+        return tensor.is_cpu and not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True)
+    return False
+
+
+# overlapping-results
+
+
+def _has_several_results(schema: Schema) -> bool:
+    outs = [each for each in schema.parameters if OUT in each.roles]
+    return len(outs) > 1 or any(each.type.startswith("List") for each in outs)
+
+
+@OVERLAPPING_RESULTS.before(EVERY_OPERATOR, concerns=_has_several_results, when=may_overlap(OUT), remembers=True)
+def keep_results_apart(call: Call, /) -> object:
+    outs = sharing.operands(call, OUT)
+    if _object_to_overlap(outs, ""):
+        return ASK_AGAIN
+    if len(set(map(id, call.outs))) == len(call.outs):
+        return None
+
+    def look_again(_: object) -> None:
+        _object_to_overlap(sharing.operands(call, OUT), "; the write has happened")
+
+    # One empty tensor may stand for all the results that were not asked for, and then it stays empty.
+    return Followup(after=look_again)
+
+
+def _object_to_overlap(outs: list[Operand], remark: str) -> bool:
+    for first, second in sharing.neighbours(outs):
+        if first.region.overlaps(second.region):
+            OVERLAPPING_RESULTS.report(f"the results `{first}` and `{second}` share memory{remark}")
+            return True
+    return False

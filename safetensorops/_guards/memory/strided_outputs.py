@@ -1,0 +1,68 @@
+"""Kernels that take an output with gaps, or in another order, for a contiguous one."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from safetensorops._checking.call import Call
+from safetensorops._checking.containment import afterwards
+from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule
+from safetensorops._compat import aliasing
+from safetensorops._compat.switches import without_torch_function
+from safetensorops._guards.memory import sharing
+from safetensorops._guards.memory.sharing import Operand
+from safetensorops._hooks.triggers import OUT, READ, not_contiguous
+
+STRIDED_OUTPUT = Rule(
+    "strided-output",
+    summary="A kernel would ignore the strides of its output.",
+    explanation="Some kernels write their result as if the output were contiguous. A transposed output then holds the "
+    "values in the wrong order, and a column overwrites its neighbours. This rule has the kernel write to a "
+    "contiguous tensor, and copies the result to where it belongs.",
+    remedy="give the call a contiguous output, and copy_() it into the view",
+)
+
+
+@STRIDED_OUTPUT.before(
+    EVERY_OPERATOR, concerns=aliasing.may_ignore_strides, when=not_contiguous(OUT), remembers=True, goes_last=True
+)
+def write_contiguously(call: Call, /) -> object:
+    written = sharing.operands(call, OUT)
+    strided = [each for each in written if not each.tensor.is_contiguous() and not each.overlaps_itself]
+    if not strided or aliasing.heeds_strides_this_time(call.operator, call.arguments):
+        return None
+    everyone = written + sharing.operands(call, READ)
+    if any(one.region.overlaps(other.region) for one, other in sharing.neighbours(everyone) if not other.is_written):
+        return ASK_AGAIN  # `overlapping-write` has left it to torch, which allows it or refuses it
+    # A copy, since a kernel may leave some of its output as it is.
+    staged = [(each, each.tensor.contiguous()) for each in strided]
+
+    def finish(result: object) -> Instead:
+        afterwards(partial(_copy_back, staged))
+        if aliasing.ignores_strides(call.operator) and (first := strided[0]).tensor.is_cpu:
+            STRIDED_OUTPUT.repaired(
+                f"`{first}` has the shape {tuple(first.tensor.shape)} and the strides {first.tensor.stride()}, "
+                "so the result was written elsewhere and copied there"
+            )
+        return Instead(_with_originals(result, {id(copy): each.tensor for each, copy in staged}))
+
+    return Followup(*sharing.with_others(call, staged), after=finish)
+
+
+def _copy_back(staged: list[tuple[Operand, Tensor]]) -> None:
+    """This runs after the check, so that the other guards see it, above all if it resizes."""
+    with without_torch_function():
+        for operand, copy in staged:
+            if operand.tensor.shape == copy.shape:
+                operand.tensor.copy_(copy)
+            else:
+                torch.alias_copy(copy, out=operand.tensor)
+
+
+def _with_originals(result: object, originals: dict[int, Tensor]) -> object:
+    if isinstance(result, (tuple, list)):
+        return type(result)([originals.get(id(each), each) for each in result])
+    return originals.get(id(result), result)
