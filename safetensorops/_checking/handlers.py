@@ -59,6 +59,8 @@ def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
     trigger = (preconditions.trigger_of(guard) if guard.is_precondition else guard.when).placed(binder.select)
     if not schemas or trigger is NEVER:
         return None
+    if guard.shown:
+        return Handler(trigger, partial(guard.check, *map(binder.select, guard.shown)), Stage.AFTER, guard.outcome)
     if guard.bare or guard.stage is Stage.RESULT:
         return _handler(rule, guard, guard.check)._replace(trigger=trigger)
     parameters, overloads = parameters_of(guard.check), set(map(id, schemas))

@@ -14,7 +14,7 @@ from safetensorops._compat import dynamo
 from safetensorops._compat.schemas import Schema
 from safetensorops._findings import UnsafeOperationError, context, reporting
 from safetensorops._hooks.handlers import Outcome, Stage
-from safetensorops._hooks.triggers import ALWAYS, Trigger
+from safetensorops._hooks.triggers import ALWAYS, Argument, Trigger
 
 Check = TypeVar("Check", bound=Callable[..., Any])
 
@@ -111,6 +111,8 @@ class Guard:
     """Its targets may be absent, as they depend on torch's release, build or backends. Otherwise that fails a test."""
     signature: tuple[str, ...] = ()
     """The names of a callable's positional arguments, for the trigger of a check whose own signature lacks them."""
+    shown: tuple[tuple[Argument, ...], ...] = ()
+    """For a function of the native core, which is called with a selector for each, then args, kwargs and the result."""
     is_precondition: bool = False
     remedy: str | None = None
     """A precondition's own, in place of its rule's."""
@@ -171,7 +173,7 @@ class Rule:
         """Declare a check to be run when the call has failed."""
         return self._declare(Stage.FAILED, targets, options)
 
-    def notes(self, *targets: Operator | str, by: Callable[[Any], None], **options: Any) -> None:
+    def notes(self, *targets: Operator | str, by: Callable[..., None], **options: Any) -> None:
         """Have a function of the native core note each result, without any Python."""
         self._declare(Stage.RESULT, targets, options)(by)
 
@@ -230,6 +232,10 @@ class Rule:
         """Make no further finding of this kind until the present call has ended."""
         if _hooks.at_end(partial(_told.set, told := _told.get())):
             _told.set(told | {(self.name, is_repair)})
+
+    def has_objected(self) -> bool:
+        """To the present call, which the policy has let go on."""
+        return (self.name, False) in _told.get()
 
     def is_on(self) -> bool:
         return context.policy_of(self.name) != "off"

@@ -30,6 +30,7 @@ _DTYPE_NAMES = (
     "uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 ).split()
 _SIGNED_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_INTEGERS = [getattr(torch, name) for name in _DTYPE_NAMES if "int" in name and hasattr(torch, name)]
 
 
 class UnknownLayoutError(Exception):
@@ -60,6 +61,7 @@ def offsets() -> dict[str, int]:
         tensor = torch.empty(1013, dtype=torch.int16, device="cpu").as_strided((3, 5, 2), (41, 7, 2), 211)
         found = _in_storage(tensor.untyped_storage()) | _in_tensor(tensor)
         found |= _in_loan("buffer_loan", found) | _in_loan("array_loan", found)
+        found["integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _INTEGERS)
         found["signed_integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _SIGNED_INTEGERS)
     with unobserved_with_grad():
         return found | _in_autograd_meta(found["autograd_meta"])

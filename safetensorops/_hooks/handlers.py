@@ -34,13 +34,15 @@ class Outcome(IntEnum):
     ANY = 0
     NOT_SELF = 1
     """The call returned something other than its first argument."""
-    RESHAPED = 2
+    ON_DEVICE = 2
+    """It returned a tensor that is not in host memory. Only the native core tests this."""
+    RESHAPED = 3
     """The geometry of a tensor among the hook's `mutated` arguments has changed.
 
     The handler gets a further argument, with each such tensor as it was before, changed or not:
     a list of (tensor, sizes, strides, offset, storage size, storage address).
     """
-    OVERRUNS = 3
+    OVERRUNS = 4
     """One of them reaches beyond its storage. The handler gets the same list."""
 
 

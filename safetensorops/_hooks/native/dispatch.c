@@ -1,5 +1,6 @@
 /* Runs Python before and after the original, never around it: a frame in between would move
  * torch's warnings and tracebacks. The protocol is described in _hooks/handlers.py. */
+#include "layout.h"
 #include "progress.h"
 #include "site.h"
 #include "snapshot.h"
@@ -177,6 +178,10 @@ static bool outcome_matches(const Dispatch *state, Outcome outcome)
     switch (outcome) {
     case OUTCOME_NOT_SELF:
         return call_positional_count(&state->call) == 0 || state->result != call_positional(&state->call, 0);
+    case OUTCOME_ON_DEVICE: {
+        const StorageImpl *storage = state->result == NULL ? NULL : storage_behind(state->result);
+        return storage != NULL && !storage_is_on_host(storage);
+    }
     case OUTCOME_RESHAPED:
         return state->has_snapshot && snapshot_differs(&state->snapshot);
     case OUTCOME_OVERRUNS:

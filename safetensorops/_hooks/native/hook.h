@@ -18,7 +18,7 @@ typedef struct Site Site;
 
 /* These mirror the enums of the same names in _hooks/handlers.py. */
 typedef enum { STAGE_BEFORE, STAGE_AFTER, STAGE_FAILED, STAGE_RESULT } Stage;
-typedef enum { OUTCOME_ANY, OUTCOME_NOT_SELF, OUTCOME_RESHAPED, OUTCOME_OVERRUNS } Outcome;
+typedef enum { OUTCOME_ANY, OUTCOME_NOT_SELF, OUTCOME_ON_DEVICE, OUTCOME_RESHAPED, OUTCOME_OVERRUNS } Outcome;
 typedef enum { MEMORY_NONE, MEMORY_WITHOUT_FLOATS, MEMORY_WITH_FLOATS, MEMORY_KINDS } Memory;
 
 static inline bool needs_snapshot(Outcome outcome)

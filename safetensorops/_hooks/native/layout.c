@@ -17,7 +17,7 @@ static const struct {
     NUMBER(tensor_impl), NUMBER(storage_impl), NUMBER(use_count), NUMBER(storage), NUMBER(autograd_meta),
     NUMBER(ndim), NUMBER(storage_offset), NUMBER(dtype), NUMBER(keys), NUMBER(requires_grad), NUMBER(grad_fn),
     NUMBER(nbytes), NUMBER(resizable), NUMBER(allocator), NUMBER(device_type), NUMBER(data), NUMBER(context),
-    NUMBER(deleter), LOAN(array_loan), LOAN(buffer_loan), NUMBER(signed_integers),
+    NUMBER(deleter), LOAN(array_loan), LOAN(buffer_loan), NUMBER(integers), NUMBER(signed_integers),
 };
 
 PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args)

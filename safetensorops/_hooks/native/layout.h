@@ -27,7 +27,7 @@ typedef struct {
     Py_ssize_t nbytes, resizable, allocator, device_type, data, context, deleter; /* in a StorageImpl */
     LoanLayout array_loan, buffer_loan;
     uint8_t itemsize[DTYPE_SLOTS];
-    Py_ssize_t signed_integers; /* a bit for each such dtype */
+    Py_ssize_t integers, signed_integers; /* a bit for each such dtype */
 } Layout;
 
 extern Layout layout;
@@ -92,6 +92,12 @@ static inline bool tensor_requires_grad(const TensorImpl *tensor)
     return meta != NULL && (FIELD(uint8_t, meta, layout.requires_grad) || FIELD(void *, meta, layout.grad_fn) != NULL);
 }
 
+static inline bool tensor_has_integers(const TensorImpl *tensor)
+{
+    uint16_t index = FIELD(uint16_t, tensor, layout.dtype);
+    return index < 63 && (layout.integers >> index & 1);
+}
+
 static inline bool tensor_has_signed_integers(const TensorImpl *tensor)
 {
     uint16_t index = FIELD(uint16_t, tensor, layout.dtype);
@@ -124,6 +130,15 @@ static inline double elements_reached(Shape shape)
         last += (double)(shape.sizes[dim] - 1) * (double)shape.strides[dim];
     }
     return last + 1;
+}
+
+static inline double element_count(Shape shape)
+{
+    double count = 1;
+    for (int64_t dim = 0; dim < shape.ndim; dim++) {
+        count *= (double)shape.sizes[dim];
+    }
+    return count;
 }
 
 static inline int64_t storage_nbytes(const StorageImpl *storage)

@@ -40,4 +40,25 @@ static inline const Array *as_array(PyObject *object)
     return has_numpy && PyObject_TypeCheck(object, (PyTypeObject *)layout.array_type) ? (const Array *)object : NULL;
 }
 
+/* Asking an object that is written in Python for its buffer would run its code, so that is left to the check. */
+static inline bool get_buffer(PyObject *object, Py_buffer *view, int flags)
+{
+    bool is_native = PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_IMMUTABLETYPE) || PY_VERSION_HEX < 0x030C0000;
+    if (!is_native || PyObject_GetBuffer(object, view, flags) < 0) {
+        PyErr_Clear();
+        return false;
+    }
+    return true;
+}
+
+/* Python's or NumPy's, so that reading it runs no Python code. A bool is none. */
+static inline bool is_plain_integer(PyObject *object)
+{
+    if (PyLong_Check(object)) {
+        return !PyBool_Check(object);
+    }
+    const char *name = Py_TYPE(object)->tp_name;
+    return PyIndex_Check(object) && strncmp(name, "numpy.", 6) == 0 && strstr(name, "int") != NULL;
+}
+
 #endif

@@ -2,6 +2,7 @@
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "address_map.h"
 #include "audit.h"
+#include "bounds.h"
 #include "copies.h"
 #include "crash.h"
 #include "layout.h"
@@ -52,6 +53,7 @@ PyMODINIT_FUNC PyInit__core(void)
         && (PyModule_AddType(module, &AddressSetType) < 0 || PyModule_AddType(module, &PlanType) < 0
             || PyModule_AddType(module, &QueueType) < 0 || PyModule_AddType(module, &CopyMemoType) < 0
             || PyModule_AddType(module, &SwitchesType) < 0
+            || PyModule_AddFunctions(module, bounds_functions) < 0
             || PyModule_AddType(module, &TriggerType) < 0 || PyModule_AddType(module, &HookType) < 0)) {
         Py_CLEAR(module);
     }

@@ -2,17 +2,6 @@
 #include "loans.h"
 #include "trigger.h"
 
-/* Asking an object that is written in Python for its buffer would run its code, so that is left to the check. */
-static bool get_buffer(PyObject *object, Py_buffer *view)
-{
-    bool is_native = PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_IMMUTABLETYPE) || PY_VERSION_HEX < 0x030C0000;
-    if (!is_native || PyObject_GetBuffer(object, view, PyBUF_STRIDES) < 0) {
-        PyErr_Clear();
-        return false;
-    }
-    return true;
-}
-
 /* With a type as the subject, only memory that may belong to one of its instances counts. */
 static bool is_read_only(const Trigger *trigger, PyObject *object)
 {
@@ -31,7 +20,7 @@ static bool is_read_only(const Trigger *trigger, PyObject *object)
     if (array != NULL || !PyObject_CheckBuffer(object)) {
         return array != NULL;
     }
-    if (!get_buffer(object, &view)) {
+    if (!get_buffer(object, &view, PyBUF_STRIDES)) {
         return true;
     }
     bool answer = view.readonly;
@@ -54,7 +43,7 @@ static bool has_lost_its_buffer(const Trigger *Py_UNUSED(trigger), PyObject *ite
     if (lender == NULL || as_array(lender) != NULL) {
         return false;
     }
-    if (!get_buffer(lender, &view)) {
+    if (!get_buffer(lender, &view, PyBUF_STRIDES)) {
         return true;
     }
     uintptr_t start = (uintptr_t)view.buf, stop = start + (size_t)view.len, data = (uintptr_t)storage_data(storage);
