@@ -100,6 +100,11 @@ def order_from_cpp(waiter, other):
     _library.sim_order(waiter.device_index, waiter.stream_id, other.stream_id)
 
 
+def delay_asserts():
+    """From now on a kernel that meets a bad value returns garbage and leaves the device unusable, as on CUDA."""
+    _library.sim_delay_asserts()
+
+
 def pending():
     return _library.sim_pending()
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from safetensorops._checking import causes
 from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Fault, Rule, aten
-from safetensorops._checking.scanning import can_scan, entry, first
-from safetensorops._compat import storages
+from safetensorops._checking.scanning import UNREADABLE, can_scan, entry, first
+from safetensorops._compat import storages, streams
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import UnsafeIndexError, places
 from safetensorops._guards.devices.indexings import FAMILIES, Family, Indexing
+from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._hooks import bounds
 from safetensorops._hooks.bounds import NOTED, bounds_of, has_bounds
 from safetensorops._hooks.handlers import Outcome
@@ -89,6 +90,15 @@ _cleared: set[tuple[str, int, int] | None] = set()
 def _place() -> tuple[str, int, int] | None:
     code, instruction = causes.now()
     return code and (code.co_filename, code.co_firstlineno, instruction)
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    """A capture forbids waits on every stream, and the kernels that would fill the tensor do not run."""
+    backend = streams.backend_of(tensor.device)
+    return backend is not None and (bool(LEDGER.captures) or streams.is_capturing(backend.current_stream()))
+
+
+UNREADABLE.append(_is_captured)
 
 
 def _indexings(family: Family, call: Call) -> list[Indexing]:

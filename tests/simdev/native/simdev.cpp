@@ -2,12 +2,12 @@
 #include <ATen/NativeFunctions.h>
 #include <torch/library.h>
 
-#include "kernels.h"
+#include "asserts.h"
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", sim::empty);
   m.impl("empty_strided", sim::empty_strided);
-  m.impl("_copy_from", sim::copy_from);
+  m.impl("_copy_from", sim::copy_unless_lost);
   m.impl("_copy_from_and_resize", sim::copy_from_and_resize);
   m.impl("resize_", sim::resize);
   m.impl("record_stream", sim::record_stream);
@@ -39,7 +39,7 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
   m.impl("_coalesced_", at::native::_coalesced_sparse_);
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&sim::run_at_once>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&sim::run_with_asserts>()); }
 
 extern "C" {
 
