@@ -78,3 +78,16 @@ def step_without_waiting(device):
 @pytest.mark.parametrize("device", DEVICES[:1])
 def test_correct_indices_cause_no_wait_on_hardware(device):
     assert run(step_without_waiting, device, {}) == []
+
+
+def subscript_a_fresh_device(device):
+    """Nothing has been copied, and the guards were on before the device started."""
+    if device == "sim":
+        sim.start()
+    with pytest.raises(IndexError):
+        torch.zeros(3, device=device)[[0, 3]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_start_of_a_device_is_noticed_on_hardware(device):
+    assert run(subscript_a_fresh_device, device, {}) == ["device-indices"]

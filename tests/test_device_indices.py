@@ -2,7 +2,9 @@
 
 import inspect
 import mmap
+import platform
 import random
+import re
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -320,6 +322,17 @@ def test_a_write_that_no_hook_sees_leads_to_no_refusal():
     look_up(ids)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@on_simulated_device
+def test_values_are_read_only_after_a_forgotten_wait_has_been_made(strict):
+    safetensorops.install(strict=strict)
+    table, batch = ones(SIZE, 2), torch.tensor([[1, 99], [2, 99]]).pin_memory()
+    with torch.Stream("sim"):
+        ids = batch.to("sim", non_blocking=True)
+    F.embedding(ids[:, 0], table)
+    assert [finding.rule for finding in safetensorops.findings()] == ["unordered-copy"]
+
+
 @on_simulated_device
 def test_nothing_is_read_during_a_capture():
     safetensorops.install(strict=True)
@@ -352,7 +365,7 @@ def test_graphs_are_checked():
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda ids, table: F.embedding(ids.clone(), table))(ids, table)
     with refused():
         graph(up([0, SIZE]), table)
-    scripted = torch.jit.CompilationUnit("def pick(table, ids):\n  return table.index_select(0, ids)").pick
+    scripted = torch.jit.CompilationUnit("def pick(table, ids):\n  return table.index_select(0, ids)\n").pick
     safetensorops.install(strict=True)
     with pytest.raises(RuntimeError, match="device-values"):
         scripted(table, up([0, SIZE]))
@@ -460,6 +473,9 @@ def test_memory_that_is_gone_is_not_scanned():
         array = np.memmap(file.name, np.int64, "w+", shape=4 * mmap.PAGESIZE)
         tensor = torch.from_numpy(array)
         assert bounds_of(tensor).extremes == (0, 0, 0, 0)
+        if sys.platform == "linux" and tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14):
+            file.truncate(8)
+            assert bounds_of(tensor) is None
         array._mmap.close()
         assert (bounds_of(tensor), bounds_of(array)) == (None, None)
         tensor.to("sim", non_blocking=True)  # it stays in the queue, so that only a scan could crash

@@ -111,6 +111,8 @@ class Guard:
     """Its targets may be absent, as they depend on torch's release, build or backends. Otherwise that fails a test."""
     signature: tuple[str, ...] = ()
     """The names of a callable's positional arguments, for the trigger of a check whose own signature lacks them."""
+    goes_first: bool = False
+    """It makes operands safe to read, so it runs before the checks that may read them."""
     shown: tuple[tuple[Argument, ...], ...] = ()
     """For a function of the native core, which is called with a selector for each, then args, kwargs and the result."""
     is_precondition: bool = False

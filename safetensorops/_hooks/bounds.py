@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from safetensorops._compat.switches import without_torch_function
 from safetensorops._hooks.core import AddressSet, Moment, native
 from safetensorops._hooks.triggers import Argument, Trigger
@@ -17,7 +19,10 @@ NOTED = AddressSet()
 """The storages that have a note. One leaves when it dies."""
 
 if native:
-    native.keep_bounds_in(NOTED, without_torch_function)
+    _switch = type(without_torch_function())
+    native.keep_bounds_in(
+        NOTED, NOTED.discard, Tensor.untyped_storage, without_torch_function, _switch.__enter__, _switch.__exit__
+    )
 
 
 class Bounds(NamedTuple):

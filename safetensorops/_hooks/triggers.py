@@ -85,6 +85,8 @@ class Trigger:
             return self
         if (first := select(self.first)) == NOTHING:
             return NEVER
+        if self.kind == "takes":
+            return ALWAYS
         second = self.second if isinstance(self.second, Selector) else select(self.second)
         return Trigger(self.kind, first, second, self.low, self.high, self.subject, self.reads_tensors)
 
@@ -132,6 +134,11 @@ def nonempty(addresses: Any) -> Trigger:
 
 
 # Plain arguments
+
+
+def takes(*arguments: Argument) -> Trigger:
+    """The callable has such a parameter. This is settled once, and costs a call nothing."""
+    return Trigger("takes", arguments)
 
 
 def given(*arguments: Argument) -> Trigger:

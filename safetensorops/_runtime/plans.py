@@ -39,7 +39,9 @@ class Plan:
         first: Handler | None = None,
     ) -> None:
         """`after_lingering` hears of each run of a guard that may linger. `first` precedes each hook's handlers."""
-        self._members = {member: (member[1].goes_last, index) for index, member in enumerate(members)}
+        self._members = {
+            member: (member[1].goes_last - member[1].goes_first, index) for index, member in enumerate(members)
+        }
         self._with_kernels, self._after_lingering, self._first = with_kernels, after_lingering, first
         self._by_operator: defaultdict[str, list[Member]] = defaultdict(list)
         self._by_callable: dict[object, tuple[Target, list[Member]]] = {}

@@ -12,9 +12,14 @@ from torch import Tensor
 from safetensorops._checking.call import Call
 from safetensorops._checking.integers import as_integer
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks.bounds import indices_beyond, labels_beyond, positions_beyond, subscripts_beyond
-from safetensorops._hooks.triggers import Trigger, on_device
+from safetensorops._hooks import AddressSet
+from safetensorops._hooks.bounds import NOTED, indices_beyond, labels_beyond, positions_beyond, subscripts_beyond
+from safetensorops._hooks.triggers import Trigger, nonempty, on_device
 
+HAS_DEVICES = AddressSet()
+"""Has a member once a device may be in use. Until then brackets need not be looked at."""
+
+_IS_ON_DEVICE = (nonempty(HAS_DEVICES) | nonempty(NOTED)) & on_device("self")
 _IGNORE_INDEX = -100
 _MASKS = (torch.bool, torch.uint8)
 _INDICES = (torch.int32, torch.int64)
@@ -179,13 +184,13 @@ FAMILIES = (
     Family(
         "index _unsafe_index index_put index_put_ _index_put_impl_ _unsafe_index_put",
         "indices",
-        on_device("self") & subscripts_beyond("indices", "self", in_brackets=False),
+        _IS_ON_DEVICE & subscripts_beyond("indices", "self", in_brackets=False),
         _listed,
     ),
     Family(
         "__getitem__ __setitem__",
         "index",
-        on_device("self") & subscripts_beyond("index", "self", in_brackets=True),
+        _IS_ON_DEVICE & subscripts_beyond("index", "self", in_brackets=True),
         _bracketed,
     ),
 )

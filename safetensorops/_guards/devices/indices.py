@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,24 +11,26 @@ from safetensorops._checking import causes
 from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Fault, Rule, aten
 from safetensorops._checking.scanning import UNREADABLE, can_scan, entry, first
-from safetensorops._compat import storages, streams
+from safetensorops._compat import startups, storages, streams
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import UnsafeIndexError, places
-from safetensorops._guards.devices.indexings import FAMILIES, Family, Indexing
+from safetensorops._guards.devices.indexings import FAMILIES, HAS_DEVICES, Family, Indexing
 from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._hooks import bounds
 from safetensorops._hooks.bounds import NOTED, bounds_of, has_bounds
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import NEVER, WRITTEN, Trigger, given, on_device, watched
+from safetensorops._hooks.triggers import NEVER, WRITTEN, Trigger, given, nonempty, on_device, takes, watched
 
 _INTEGERS = (torch.uint8, torch.int32, torch.int64)
 
 
-def _forget_all(_: bool) -> None:
-    """No write is seen while the rule is off."""
+def _start_afresh(_: bool) -> None:
+    """Nothing is seen while the rule is off."""
     for address in NOTED.copy():
         NOTED.discard(address)
+    if startups.has_any_started():
+        note_startup()
 
 
 DEVICE_INDICES = Rule(
@@ -38,8 +42,13 @@ DEVICE_INDICES = Rule(
     "only to confirm a suspicion.",
     remedy="keep each index below the size of what it indexes",
     unsupported=storages.without_lasting_objects,
-    on_switch=_forget_all,
+    on_switch=_start_afresh,
 )
+
+
+@DEVICE_INDICES.before(*startups.STARTUPS, by_release=True)
+def note_startup(*_: Any, **__: Any) -> None:
+    HAS_DEVICES.add(id(HAS_DEVICES))
 
 
 # Following the values
@@ -56,7 +65,7 @@ def _note_write(operators: str, source: str) -> None:
     DEVICE_INDICES.notes(*aten(operators), by=bounds.note_write, shown=((source,), ("self",)), when=when)
 
 
-_note_result("to _to_copy type_as", "self", has_bounds("self"))
+_note_result("to _to_copy type_as", "self", (takes("device", "dtype", "other") | nonempty(NOTED)) & has_bounds("self"))
 _note_result("copy", "src", on_device("self") & has_bounds("src"))
 _note_result("as_tensor", "self", given("device") | watched(NOTED, "self"))
 _note_result("new_tensor", "data", given("device") | on_device("self"))
@@ -117,7 +126,9 @@ def _find_stray(indexing: Indexing) -> str | None:
     """This waits for the device."""
     with unobserved():
         values = indexing.values
-        once_each = [min(size, 1) if stride == 0 else size for size, stride in zip(values.shape, values.stride(), strict=True)]
+        once_each = [
+            min(size, 1) if stride == 0 else size for size, stride in zip(values.shape, values.stride(), strict=True)
+        ]
         values = values.as_strided(once_each, values.stride()).cpu().long()
         stray = first(indexing.is_stray(values))
         return None if stray is None else f"{entry(indexing.name, values, stray)}, but {indexing.limit}"

@@ -144,7 +144,7 @@ _COPIED = watched(COPIED_TO.counts) | watched(COPIED_FROM.counts, WRITTEN)
 _polls_due = itertools.cycle([False] * 7 + [True])
 
 
-@UNORDERED_COPY.before(EVERY_OPERATOR, when=_SWITCHED & _COPIED)
+@UNORDERED_COPY.before(EVERY_OPERATOR, when=_SWITCHED & _COPIED, goes_first=True)
 def order_after_copies(call: Call, /) -> None:
     if not CLOCKS.current_streams_follow_all():
         _order(UNORDERED_COPY, call, accesses(call))
@@ -221,7 +221,7 @@ def catch_up_with_kernels(*_: Any, **__: Any) -> None:
     _resting.discard(id(_resting))
 
 
-@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~nonempty(_resting) & MAY_ALLOCATE)
+@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~nonempty(_resting) & MAY_ALLOCATE, goes_first=True)
 @UNORDERED_KERNEL.before(*LIKE_FACTORIES, when=~nonempty(_resting) & MODELLED_ON_DEVICE)
 def follow_kernel(call: Call, /) -> Followup | None:
     if not HOMES.switched and next(_calls) >= FOLLOWED_ON_ONE_STREAM:

@@ -18,8 +18,11 @@ typedef struct {
     PyObject *reference; /* a weak one to the storage, whose callback removes the note */
 } Note;
 
-static AddressSet *noted;                /* a capsule with a Note for each storage */
-static PyObject *without_torch_function; /* makes a context manager */
+static AddressSet *noted; /* a capsule with a Note for each storage */
+
+static struct {
+    PyObject *discard, *untyped_storage, *without_torch_function, *enter, *exit;
+} tools;
 
 static Span span_of(const TensorImpl *tensor)
 {
@@ -59,13 +62,13 @@ static void free_note(PyObject *capsule)
 /* The storage's Python object, which lives exactly as long as the storage. No mode or subclass sees the call. */
 static PyObject *storage_object(PyObject *tensor)
 {
-    PyObject *hidden = PyObject_CallNoArgs(without_torch_function), *storage = NULL;
-    PyObject *entered = hidden == NULL ? NULL : PyObject_CallMethod(hidden, "__enter__", NULL);
+    PyObject *hidden = PyObject_CallNoArgs(tools.without_torch_function), *storage = NULL;
+    PyObject *entered = hidden == NULL ? NULL : PyObject_CallOneArg(tools.enter, hidden);
     if (entered != NULL) {
         PyObject *type, *error, *traceback;
-        storage = PyObject_CallMethod((PyObject *)layout.tensor_type, "untyped_storage", "O", tensor);
+        storage = PyObject_CallOneArg(tools.untyped_storage, tensor);
         PyErr_Fetch(&type, &error, &traceback);
-        Py_XDECREF(PyObject_CallMethod(hidden, "__exit__", "OOO", Py_None, Py_None, Py_None));
+        Py_XDECREF(PyObject_Vectorcall(tools.exit, (PyObject *[]){hidden, Py_None, Py_None, Py_None}, 4, NULL));
         PyErr_Restore(type, error, traceback);
     }
     Py_XDECREF(entered);
@@ -76,11 +79,9 @@ static PyObject *storage_object(PyObject *tensor)
 static PyObject *discard_at_death(PyObject *tensor, PyObject *address)
 {
     PyObject *storage = storage_object(tensor);
-    PyObject *discard = storage == NULL ? NULL : PyObject_GetAttrString((PyObject *)noted, "discard");
-    PyObject *callback = discard == NULL ? NULL : PyMethod_New(discard, address);
+    PyObject *callback = storage == NULL ? NULL : PyMethod_New(tools.discard, address);
     PyObject *reference = callback == NULL ? NULL : PyWeakref_NewRef(storage, callback);
     Py_XDECREF(callback);
-    Py_XDECREF(discard);
     Py_XDECREF(storage);
     return reference;
 }
@@ -314,19 +315,21 @@ static PyObject *describe_bounds(PyObject *Py_UNUSED(module), PyObject *values)
 
 static PyObject *keep_bounds_in(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *addresses, *make_switch;
-    if (!PyArg_ParseTuple(args, "O!O", &AddressSetType, &addresses, &make_switch)) {
+    static PyObject *owner; /* of `noted` and the tools */
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &AddressSetType, &noted, &tools.discard, &tools.untyped_storage,
+                          &tools.without_torch_function, &tools.enter, &tools.exit)) {
+        noted = NULL;
         return NULL;
     }
-    Py_XSETREF(noted, (AddressSet *)Py_NewRef(addresses));
-    Py_XSETREF(without_torch_function, Py_NewRef(make_switch));
+    Py_XSETREF(owner, Py_NewRef(args));
     Py_RETURN_NONE;
 }
 
 #define HANDLER(function, doc) {#function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, doc}
 
 PyMethodDef bounds_functions[] = {
-    {"keep_bounds_in", keep_bounds_in, METH_VARARGS, "keep_bounds_in(address set, without_torch_function)"},
+    {"keep_bounds_in", keep_bounds_in, METH_VARARGS,
+     "keep_bounds_in(address set, its discard, untyped_storage, without_torch_function, its enter, its exit)"},
     {"describe_bounds", describe_bounds, METH_O, "The four extremes and the moment of their copy, or None."},
     HANDLER(note_result, "note_result(source, args, kwargs, result)"),
     HANDLER(note_write, "note_write(source, destination, args, kwargs, result)"),

@@ -55,12 +55,15 @@ void extremes_merge(Extremes *extremes, Extremes other)
 
 /* Blocks */
 
-VECTORISED static Extremes extremes_of_block(const int32_t *block, int count)
+VECTORISED static void include_block(Extremes *extremes, const int32_t *block, int count)
 {
     int32_t least = INT32_MAX, greatest = INT32_MIN;
     for (int i = 0; i < count; i++) {
         least = block[i] < least ? block[i] : least;
         greatest = block[i] > greatest ? block[i] : greatest;
+    }
+    if (least >= extremes->next_least && greatest <= extremes->next_greatest) {
+        return;
     }
     /* The gap to an extreme, less one. That of the extreme itself wraps round, and so is never the smallest. */
     uint32_t above = UINT32_MAX, below = UINT32_MAX;
@@ -69,7 +72,8 @@ VECTORISED static Extremes extremes_of_block(const int32_t *block, int count)
         above = up < above ? up : above;
         below = down < below ? down : below;
     }
-    return (Extremes){least, (int32_t)((uint32_t)least + 1 + above), (int32_t)((uint32_t)greatest - 1 - below), greatest};
+    int32_t next_least = (int32_t)((uint32_t)least + 1 + above), next_greatest = (int32_t)((uint32_t)greatest - 1 - below);
+    extremes_merge(extremes, (Extremes){least, next_least, next_greatest, greatest});
 }
 
 /* The usual case. False if some value does not fit. */
@@ -110,15 +114,15 @@ VECTORISED static void load_block(int32_t *block, const Integers *integers, cons
 }
 
 typedef struct {
-    Extremes extremes;
+    _Alignas(64) int32_t block[BLOCK]; /* short rows share one */
     int filled;
-    int32_t block[BLOCK]; /* short rows share one */
+    Extremes extremes;
 } Scan;
 
 static void flush(Scan *scan)
 {
     if (scan->filled > 0) {
-        extremes_merge(&scan->extremes, extremes_of_block(scan->block, scan->filled));
+        include_block(&scan->extremes, scan->block, scan->filled);
     }
     scan->filled = 0;
 }
@@ -188,20 +192,14 @@ static bool is_mapped(const Integers *integers)
     return true; /* a copy there has read any pageable memory before it returns */
 #else
     double reached = elements_reached((Shape){integers->ndim, integers->sizes, integers->strides});
-    uintptr_t start = (uintptr_t)integers->data & -(uintptr_t)sysconf(_SC_PAGESIZE);
-    size_t length = (uintptr_t)integers->data - start + (size_t)reached * (size_t)integers->itemsize;
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)integers->data & -page;
+    uintptr_t last = (uintptr_t)integers->data + (uintptr_t)reached * (uintptr_t)integers->itemsize - 1;
 #ifdef MADV_POPULATE_READ
-    /* It also sees the end of a file, but would read all that lies between the rows of a huge one. */
-    if (reached <= MOST_WIDE) {
-        if (madvise((void *)start, length, MADV_POPULATE_READ) == 0) {
-            return true;
-        }
-        if (errno == EFAULT) {
-            return false;
-        }
+    if (madvise((void *)(last & -page), page, MADV_POPULATE_READ) != 0 && errno == EFAULT) {
+        return false;
     }
 #endif
-    return msync((void *)start, length, MS_ASYNC) == 0;
+    return msync((void *)start, last + 1 - start, MS_ASYNC) == 0;
 #endif
 }
 

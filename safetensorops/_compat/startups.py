@@ -1,0 +1,19 @@
+"""Whether a process can have tensors on a device yet. Asking starts none."""
+
+from __future__ import annotations
+
+import torch
+
+from safetensorops._compat import private
+
+_LAZY = ("cuda", "xpu", "mtia")
+_UNNAMED = "privateuseone"
+_name_of_extension = private.optional("torch._C._get_privateuse1_backend_name", lambda: _UNNAMED)
+
+STARTUPS = (*(f"torch._C._{kind}_init" for kind in _LAZY), "torch._C._rename_privateuse1_backend")
+"""One of these comes before the first tensor of each backend other than MPS."""
+
+
+def has_any_started() -> bool:
+    is_started = (getattr(torch, kind).is_initialized() for kind in _LAZY if hasattr(torch, kind))
+    return any(is_started) or torch.backends.mps.is_built() or _name_of_extension() != _UNNAMED
