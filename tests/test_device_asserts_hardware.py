@@ -45,7 +45,7 @@ def lose_the_device(name, device):
 
 def keep_the_device(name, device):
     ids, table = operands(device, 50)
-    with pytest.raises(RuntimeError, match="is 5[01]"):
+    with pytest.raises(RuntimeError, match=r"is 5[01]"):
         HAZARDS[name][1](ids, table)
     assert HAZARDS[name][1](*operands(device, 1)).cpu().isfinite().all()
 
