@@ -21,7 +21,8 @@ _GROUPS = {
     "autograd": "Autograd and optimizers",
     "devices": "Devices",
     "operators": "Operators' arguments",
-    "": "Others",
+    "processes": "Processes",
+    "": "Rules that widen the others",
 }
 
 

@@ -48,6 +48,11 @@ def test_every_page_has_a_rule():
     assert {path.stem for path in PAGES.glob("*.md")} - {"README"} == set(rule_pages.RULES)
 
 
+def test_index_lists_every_rule():
+    index = rule_pages.INDEX.read_text(encoding="utf-8")
+    assert index == rule_pages.index_of(index), "run python -m tests.rule_pages"
+
+
 @by_rule
 def test_page_says_what_the_rule_says(name):
     assert page(name) == rule_pages.page_of(engine.RULES[name], page(name)), "run python -m tests.rule_pages"
