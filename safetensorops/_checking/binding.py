@@ -159,12 +159,57 @@ class _Signature:
         return fit, arguments, slots | dict(zip(factors, numbers, strict=False))
 
 
+_MOST_SHORTCUTS = 64
+_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format}
+
+
+def _plain_spelling(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The keywords and the types of the arguments, if those alone decide how the call is bound."""
+    kinds: list[object] = [*kwargs]
+    for value in (*args, *kwargs.values()):
+        kind: object = type(value)
+        if kind in _SEQUENCES or kind is torch.Size:
+            kind = frozenset(map(type, value))
+            if len(kind) > 1 or not kind <= _PLAIN:
+                return None
+        elif kind not in _PLAIN:
+            return None
+        kinds.append(kind)
+    return tuple(kinds)
+
+
+class _Shortcut:
+    """Binds calls that are spelled as one that has been bound. A signature that is new each time pays for this."""
+
+    def __init__(self, call: Call) -> None:
+        self._route, self._schema, self._slots = call.route, call.schema, call.slots
+        self._defaults = {name: None if name in call.slots else value for name, value in call.arguments.items()}
+        lists = (each for each in call.schema.parameters if each.type == "List[int]" and each.name in call.slots)
+        self._lengths = [(each.name, each.length or 1) for each in lists if call.arguments[each.name] is not None]
+
+    @staticmethod
+    def suits(call: Call) -> bool:
+        takes_all = len(call.slots) == len(call.args) + len(call.kwargs) - (call.route.style is Style.KERNEL)
+        is_simple = takes_all and all(type(slot) in (int, str) for slot in call.slots.values())
+        return is_simple and call.is_described_by_metadata and call.has_plain_integers
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        arguments = self._defaults.copy()
+        for name, slot in self._slots.items():
+            arguments[name] = args[slot] if type(slot) is int else kwargs[slot]  # type: ignore[index]
+        for name, length in self._lengths:
+            value = arguments[name]
+            arguments[name] = tuple(value) if isinstance(value, _SEQUENCES) else (value,) * length
+        return Call(self._route, self._schema, arguments, self._slots, args, kwargs, True, True)
+
+
 class Binder:
     """For one route."""
 
     def __init__(self, route: Route) -> None:
         self.route, self.schemas = route, route.schemas()
         self._signatures = [_Signature(schema, route.style) for schema in self.schemas]
+        self._shortcuts: dict[object, _Shortcut] = {}
 
     def select(self, arguments: tuple[Argument, ...]) -> Selector:
         """Where these may be found in a call of any overload; or of one, for a name such as "Tensor.repeats"."""
@@ -188,6 +233,16 @@ class Binder:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """None if the call fits no overload."""
+        if (spelling := _plain_spelling(args[self.route.style is Style.KERNEL :], kwargs)) is None:
+            return self._search(args, kwargs)
+        if (shortcut := self._shortcuts.get(spelling)) is not None:
+            return shortcut.bind(args, kwargs)
+        call = self._search(args, kwargs)
+        if call is not None and _Shortcut.suits(call) and len(self._shortcuts) < _MOST_SHORTCUTS:
+            self._shortcuts[spelling] = _Shortcut(call)
+        return call
+
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         best: Any = None
         for match in (_Signature.match, _Signature.match_deprecated):
             for signature in self._signatures:
@@ -224,7 +279,10 @@ class Binder:
             collectives.translate_method_call(self.route.operator, arguments, (*args, *kwargs.values()))
         if "process_group" in arguments and self.route.operator.startswith("c10d::"):
             collectives.unbox(arguments)
-        return Call(self.route, signature.schema, arguments | given, slots, args, kwargs, is_described)
+        integers = (arguments[each.name] for each in signature.parameters.values() if each.type in ("int", "List[int]"))
+        items = (item for value in integers for item in (value if isinstance(value, tuple) else [value]))
+        is_plain = all(type(item) is int or item is None for item in items)
+        return Call(self.route, signature.schema, arguments | given, slots, args, kwargs, is_described, is_plain)
 
 
 def _normalised(value: Any) -> Any:

@@ -26,6 +26,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among some arguments, those inside lists and tuples included."""
     found = []
     for value in values:
+        if value is None:  # isinstance is slow to say that something is no tensor
+            continue
         if isinstance(value, Tensor):
             found.append(value)
         elif (
@@ -46,6 +48,8 @@ class Call:
     kwargs: dict[str, Any]
     is_described_by_metadata: bool
     """False if a tensor stood for a number."""
+    has_plain_integers: bool
+    """False if one is symbolic, or is a tensor that could not be read."""
 
     @property
     def operator(self) -> str:
@@ -57,7 +61,7 @@ class Call:
     def tensors(self, *roles: Role) -> list[Tensor]:
         """The tensors that the schema gives one of these roles, whatever this call does with them; or else all."""
         if not roles:
-            return tensors_in(self.arguments.values())
+            return tensors_in(map(self.arguments.__getitem__, self.schema.operands))
         parameters = self.schema.parameters
         return tensors_in(self.arguments[each.name] for each in parameters if not each.roles.isdisjoint(roles))
 

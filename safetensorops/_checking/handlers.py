@@ -72,6 +72,7 @@ def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
             answer = None
         elif guard.is_precondition:
             answer = preconditions.apply(rule, guard, parameters, call)
+            return True if answer is None and guard.remembers and call.is_described_by_metadata else answer
         else:
             offered = {"call": call, "result": ending, "error": ending, "snapshot": snapshot}
             answer = guard.check(*map(offered.__getitem__, parameters.extras), **parameters.pick(call.arguments))

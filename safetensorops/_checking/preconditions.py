@@ -55,14 +55,20 @@ def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
     if call.route.style is Style.KERNEL and not CPP_CALLERS.is_on():
         return ASK_AGAIN
     arguments, extras, tensors = parameters.pick(call.arguments), [call] * len(parameters.extras), call.tensors()
-    if not all(is_real(layers_of(tensor)[-1]) for tensor in tensors) or _has_symbols(call):
+    is_plain = all(map(is_real, tensors))
+    if not call.has_plain_integers or not (is_plain or all(is_real(layers_of(tensor)[-1]) for tensor in tensors)):
         if not guard.reads_values and tracing.is_graph_traced():
             _apply_to_example(rule, guard, extras, arguments)
         return ASK_AGAIN
-    if any(each.is_nested or not (guard.any_layout or each.layout == torch.strided) for each in tensors):
-        return None
+    for tensor in tensors:
+        if tensor.is_nested:
+            return ASK_AGAIN
+        if not guard.any_layout and tensor.layout is not torch.strided:
+            return None if is_plain else ASK_AGAIN
     if not guard.reads_values:
-        return _act(rule, rule, guard.remedy or rule.remedy, call, guard.check(*extras, **arguments))
+        if (answer := guard.check(*extras, **arguments)) is None:
+            return None if is_plain else ASK_AGAIN
+        return _act(rule, rule, guard.remedy or rule.remedy, call, answer)
     read = tensors if guard.reads_values is True else tensors_in(map(call.arguments.get, guard.reads_values))
     is_remote = not all(tensor.is_cpu for tensor in read)
     if (is_remote and not DEVICE_VALUES.is_on()) or not all(map(_can_read, read)):
@@ -75,17 +81,6 @@ def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
 
 def _can_read(tensor: Tensor) -> bool:
     return can_scan(tensor) if tensor.layout == torch.strided else is_real(tensor)
-
-
-def _has_symbols(call: Call) -> bool:
-    """Or tensors that stand for integers, and could not be read."""
-    return any(
-        type(item) is not int and item is not None
-        for parameter in call.schema.parameters
-        if parameter.type in ("int", "List[int]")
-        for value in [call.arguments[parameter.name]]
-        for item in (value if isinstance(value, tuple) else [value])
-    )
 
 
 def _as_fault(answer: Any) -> Fault | Repair:
@@ -116,7 +111,7 @@ def _act(rule: Rule, reporter: Rule, remedy: str, call: Call, answer: Any) -> An
 def _apply_to_example(rule: Rule, guard: Guard, extras: list[Call], arguments: dict[str, Any]) -> None:
     """Repairs, and what only backward minds, are left to the operators that the graph will call."""
     answer = None
-    with tolerating(tracing.UnknownError):
+    with tolerating(Exception):  # a stand-in cannot be computed with, and a bug will show outside the compiler
         answer = guard.check(*extras, **{name: tracing.as_in_the_example(value) for name, value in arguments.items()})
     if answer is None or answer is ASK_AGAIN or not isinstance(fault := _as_fault(answer), Fault) or fault.in_backward:
         return

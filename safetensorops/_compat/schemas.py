@@ -45,6 +45,8 @@ class Schema(NamedTuple):
     """Such as "aten::add"."""
     overload: str
     parameters: tuple[Parameter, ...]
+    operands: tuple[str, ...]
+    """The names of those that may hold tensors."""
     implied: tuple[tuple[str, Any], ...] = ()
     """Arguments that a binding supplies itself, as `float()` does the dtype."""
 
@@ -96,7 +98,8 @@ def _convert(schema: Any) -> Schema:
                 _roles(schema.name, argument, is_sized_only) if "Tensor" in kind or kind == "Any" else frozenset(),
             )
         )
-    return Schema(schema.name, schema.overload_name, tuple(parameters))
+    operands = tuple(each.name for each in parameters if "Tensor" in each.type or each.type == "Any")
+    return Schema(schema.name, schema.overload_name, tuple(parameters), operands)
 
 
 def _is_mutated(argument: Any) -> bool:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from safetensorops._findings.settings import is_third_party
 from safetensorops._runtime import activation
 
 Function = TypeVar("Function", bound=Callable[..., str | None])
 
-_RULE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*/[a-z0-9][a-z0-9_.-]*")
 _OPERATOR_NAME = re.compile(r"\w+::\w+(\.\w+)?")
 
 
@@ -31,7 +31,7 @@ def precondition(
         reads_values: whether the function looks at the elements of a tensor. It then runs on every call with host
             tensors, and with device tensors only in the strict tier.
     """
-    if not isinstance(rule, str) or not _RULE_NAME.fullmatch(rule):
+    if not is_third_party(rule):
         raise ValueError(f"a rule is named in lower case after its vendor, as in 'shop/pair-sizes', not {rule!r}")
     if not isinstance(remedy, str) or not isinstance(reads_values, bool):
         raise TypeError(f"remedy is a string and reads_values a bool, not {remedy!r} and {reads_values!r}")

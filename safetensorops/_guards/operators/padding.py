@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT64_MAX
+from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Rule
 from safetensorops._guards.operators.windows import Sizes, for_axes
+from safetensorops._hooks.triggers import outside
 
 PAD_SIZES = Rule(
     "pad-sizes",
@@ -17,7 +18,8 @@ PAD_SIZES = Rule(
 )
 
 
-@PAD_SIZES.requires("aten::pad", "aten::constant_pad_nd")
+# Data pipelines pad each sample, and every length is a new signature.
+@PAD_SIZES.requires("aten::pad", "aten::constant_pad_nd", when=outside("pad", 0, INT32_MAX))
 def check_pad(input: Tensor, pad: Sizes, mode: str = "constant") -> str | None:
     if mode == "circular" and input.dim() - len(pad) // 2 not in (1, 2):
         return None  # torch rejects this by itself
