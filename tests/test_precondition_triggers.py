@@ -88,7 +88,13 @@ def unpacking(rng):
     return operands | {"batch_sizes": integers(rng, rng.randrange(1, 4))}
 
 
+def padding(rng):
+    amounts = [rng.choice([0, 1, 3, -1, -3, 2**31, 2**63 - 1]) for _ in range(2)]
+    return {"self": torch.ones(1, 1, 3), "pad": amounts, "mode": rng.choice(["constant", "circular"])}
+
+
 SAMPLERS = {
+    "check_pad": padding,
     "check_rounded_division": division,
     "check_division": division,
     "check_common_multiple": common_multiple,
