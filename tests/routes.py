@@ -17,7 +17,7 @@ from safetensorops._checking.rule import Fault, Repair
 from safetensorops._compat.routes import Style
 from safetensorops._compat.schemas import Role
 from safetensorops._compat.tensors import is_real
-from safetensorops._runtime import plans
+from safetensorops._runtime import operators
 
 NUMPY_NAMES = {"self": "x", "input": "x", "dim": "axis", "keepdim": "keepdims", "other": "x2"}
 
@@ -111,7 +111,7 @@ def eager_routes(schema):
         "overload with keywords": partial(by_name, overload_of(schema), {}, schema),
     }
     has_self = any(each.name == "self" for each in schema.parameters)
-    for route in plans.python_routes():
+    for route in operators.python_routes():
         if route.operator != schema.operator or schema.having(Role.OUT):
             continue
         if route.style is Style.FUNCTION:

@@ -122,7 +122,8 @@ def test_every_check_and_trigger_fits_its_operators():
     asked, offered = defaultdict(set), defaultdict(list)
     for _, guard in GUARDS:
         for operator in guard.targets:
-            if isinstance(operator, Operator) and (found := schemas_by_any_route(operator.name)):
+            is_named = isinstance(operator, Operator) and operator is not EVERY_OPERATOR
+            if is_named and (found := schemas_by_any_route(operator.name)):
                 handlers.require_fit(guard, operator, found)
                 if not guard.bare and guard.stage is not Stage.RESULT:
                     values = () if isinstance(guard.reads_values, bool) else guard.reads_values
