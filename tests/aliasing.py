@@ -1,7 +1,7 @@
 """Give torch's own OpInfo samples outputs that are strided, or that lie on an operand, with and without the guards.
 
 The right result is that of the same call on separate, contiguous copies. A guarded call must give it where plain torch
-gives any, must raise where plain torch raises, and must leave the gaps of a strided output alone.
+gives any, must refuse an overlap that plain torch refuses, and must leave the gaps of a strided output alone.
 """
 
 import argparse
@@ -26,6 +26,10 @@ UNREPEATABLE = re.compile(
     "empty|resize|as_strided|rand|normal|uniform|bernoulli|multinomial|cauchy|exponential|geometric|dropout|rrelu"
     "|jiterator"
 )
+REFUSE_FOR_SOME_SHAPES = re.compile(
+    "take_along_dim|unbind_copy|split_with_sizes_copy|_chunk_cat|histogram|inner|linear|lu_solve|solve_triangular"
+)
+"""For other shapes they let the same overlap through, so the guards repair it for all."""
 FILLER = 3
 
 
@@ -126,6 +130,14 @@ def is_close(got, want):
     return got.shape == want.shape and torch.allclose(got, want, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
+def judge(call, want, *, is_alone):
+    try:
+        got = call()
+    except Exception as error:
+        return "refuses" if "single memory location" in str(error) else "raises"
+    return "right" if all(map(is_close, got, want)) and (not is_alone or all(map(has_clean_gaps, got))) else "wrong"
+
+
 def outcomes(op, dtype, scope, options):
     torch.manual_seed(options.seed)
     samples = list(op.sample_inputs("cpu", dtype, set_seed=False))
@@ -137,9 +149,7 @@ def outcomes(op, dtype, scope, options):
             if (want := attempt(run, function, separate(own), structure, written)) is None:
                 continue
             with scope as findings:
-                got = attempt(run, function, own, structure, written)
-            is_right = got and all(map(is_close, got, want)) and ("operand" in name or all(map(has_clean_gaps, got)))
-            outcome = "raises" if got is None else "right" if is_right else "wrong"
+                outcome = judge(partial(run, function, own, structure, written), want, is_alone="operand" not in name)
             yield f"{kind} {name}", "bug" if containment.bugs else outcome, "reported" if findings else "silent"
 
 
@@ -172,12 +182,14 @@ def verdicts(op, dtype, options):
     plain, _ = in_child(outcomes(op, dtype, nullcontext(), options))
     guarded, has_lived = in_child(outcomes(op, dtype, guard(strict=options.strict), options))
     before = itertools.chain((outcome for _, outcome, _ in plain), itertools.repeat("dies"))
+    if REFUSE_FOR_SOME_SHAPES.search(op.name):
+        before = ("raises" if outcome == "refuses" else outcome for outcome in before)
     rows = [(kind, was, outcome, told) for (kind, outcome, told), was in zip(guarded, before, strict=False)]
     return rows if has_lived else [*rows, ("any", next(before), "dies", "silent")]
 
 
 def is_fault(plain, guarded):
-    return guarded not in {"right": ["right"], "raises": ["raises"]}.get(plain, ["right", "raises"])
+    return guarded not in {"right": ["right"], "refuses": ["refuses"]}.get(plain, ["right", "raises", "refuses"])
 
 
 def main():

@@ -80,7 +80,7 @@ _HEEDS_STRIDES = _Table(
     "zeros ones full eye empty arange linspace logspace alias_copy split_with_sizes_copy _chunk_cat",
     "cholesky cholesky_solve cholesky_inverse triangular_solve lu_solve qr geqrf svd inverse",
 )
-_IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy fft_ihfft2 fft_ihfftn")
+_IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy")
 
 
 @cache

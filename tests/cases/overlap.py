@@ -272,6 +272,12 @@ def factors_into_batches_in_another_order():
         assert torch.allclose(one, other)
 
 
+@repaired("strided-output")
+def inverse_transform_along_one_dimension():
+    for out in (torch.zeros(4, 3, dtype=torch.cfloat), torch.zeros(3, 4, dtype=torch.cfloat).t()):
+        holds(torch.fft.ihfftn(table(), dim=-1, out=out), torch.fft.ihfftn(table(), dim=-1))
+
+
 @refused("out-spill")
 def strided_output_of_the_wrong_shape_would_grow_over_its_neighbours():
     x = torch.zeros(4, 4)

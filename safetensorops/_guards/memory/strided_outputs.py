@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from safetensorops._checking.call import Call
 from safetensorops._checking.containment import afterwards
-from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule
+from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule, aten
 from safetensorops._compat import aliasing
 from safetensorops._compat.switches import without_torch_function
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
-from safetensorops._hooks.triggers import OUT, READ, not_contiguous
+from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
 
 STRIDED_OUTPUT = Rule(
     "strided-output",
@@ -50,6 +51,20 @@ def write_contiguously(call: Call, /) -> object:
         return Instead(_with_originals(result, {id(copy): each.tensor for each, copy in staged}))
 
     return Followup(*sharing.with_others(call, staged), after=finish)
+
+
+@STRIDED_OUTPUT.before(*aten("fft_ihfft2 fft_ihfftn"), when=given("out"))
+def fill_forgotten_output(self: Tensor, s: Any, dim: Any, norm: str | None, out: Tensor) -> Followup | None:
+    """Along a single dimension these never write to `out`, whatever its strides."""
+    if len(dim or s or self.shape) != 1 or not (sharing.is_in_memory(self) and sharing.is_in_memory(out)):
+        return None
+
+    def finish(_: object) -> None:
+        target = Operand.of("out", None, out, is_written=True)
+        afterwards(partial(_copy_back, [(target, torch.fft.ihfftn(self, s, dim, norm))]))
+        STRIDED_OUTPUT.repaired("`out` would have been left as it was, so the result was copied there")
+
+    return Followup(after=finish)
 
 
 def _copy_back(staged: list[tuple[Operand, Tensor]]) -> None:
