@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,7 @@ OWN_EVENTS = 4
 """So many copies get an event each before batching begins: a training step has only a few."""
 
 COPY_WEIGHT = BATCH_BYTES // BATCH_COPIES
+_EXACT_BATCHES_A_POLL = 8
 
 
 class Ledger(Progress):
@@ -31,6 +33,7 @@ class Ledger(Progress):
         super().__init__()
         self.is_exact = False
         """Whether every copy gets an event of its own."""
+        self._exact_batches = itertools.count()
         self.large = _hooks.AddressSet()
         """Held storages that take a good part of the cap each."""
         self.set_cap(cap)
@@ -60,7 +63,7 @@ class Ledger(Progress):
             self._allowance, lane.held = self._allowance - held, 0
             if not self.captures:
                 self._seal(lane, tight=just_queued)
-            if held > BATCH_BYTES or sum([len(each.entries) for each in self.lanes.values()]) > OWN_EVENTS:
+            if held > BATCH_BYTES or self._is_poll_due():
                 self._poll(finished)
             is_external = streams.is_external(streams.key_of(lane.stream))  # and so may be destroyed before we seal it
             batches = len(lane.entries) >= OWN_EVENTS and not (self.is_exact or is_external)
@@ -71,6 +74,11 @@ class Ledger(Progress):
         del finished
         if self._allowance < 0:
             self._allowance = max(self._cap - self._enforce_cap() - held, self._large_size)
+
+    def _is_poll_due(self) -> bool:
+        if self.is_exact and next(self._exact_batches) % _EXACT_BATCHES_A_POLL:
+            return False
+        return sum([len(lane.entries) for lane in self.lanes.values()]) > OWN_EVENTS
 
     def copies_on(self, storage: UntypedStorage | None, *, only_arriving: bool = False) -> list[Use]:
         """The copies in flight that use a host storage."""

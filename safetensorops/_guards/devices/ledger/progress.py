@@ -50,9 +50,10 @@ class Progress:
         """Whether events may be queried or waited for, which is illegal while any stream is captured."""
         if self.captures:
             return False
-        return not any(
-            not streams.is_external(key) and streams.is_capturing(lane.stream) for key, lane in self._active()
-        )
+        for key, lane in list(self.lanes.items()):
+            if lane.entries and not streams.is_external(key) and streams.is_capturing(lane.stream):
+                return False
+        return True
 
     def seal(self) -> None:
         """Put an event behind every entry, so that any later point in a stream vouches for it."""
