@@ -177,6 +177,11 @@ def watched(addresses: Any, *arguments: Argument) -> Trigger:
     return _on_tensors("watched", arguments, subject=addresses)
 
 
+def watched_on_device(addresses: Any, *arguments: Argument) -> Trigger:
+    """The same, and it is not host memory: for a set whose members may have died and left their address to another."""
+    return _on_tensors("watched_on_device", arguments, subject=addresses)
+
+
 def without_allocator(*arguments: Argument) -> Trigger:
     """The memory is borrowed, mapped or shared: torch has no allocator to resize it with."""
     return _on_tensors("without_allocator", arguments)

@@ -27,7 +27,7 @@ from safetensorops._guards.devices.ledger.records import (
     span_of,
 )
 from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, on_device, watched
+from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, on_device, watched_on_device
 
 _WAIT = "call wait_stream on the stream that comes second, or wait_event with an event recorded after the first's work"
 
@@ -140,7 +140,7 @@ def note_backward(*_: Any, **__: Any) -> None:
 
 # unordered-copy
 
-_COPIED = watched(COPIED_TO.counts) | watched(COPIED_FROM.counts, WRITTEN)
+_COPIED = watched_on_device(COPIED_TO.counts) | watched_on_device(COPIED_FROM.counts, WRITTEN)
 _polls_due = itertools.cycle([False] * 7 + [True])
 
 
@@ -148,7 +148,7 @@ _polls_due = itertools.cycle([False] * 7 + [True])
 def order_after_copies(call: Call, /) -> None:
     if not CLOCKS.current_streams_follow_all():
         _order(UNORDERED_COPY, call, accesses(call))
-    elif next(_polls_due):
+    if next(_polls_due):
         LEDGER.release_finished()  # so that a correct program's tensors soon stop coming here
 
 

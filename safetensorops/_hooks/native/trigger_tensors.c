@@ -20,6 +20,7 @@
     FOR_ANY_OPERAND(name, name##_test)
 
 FOR_ANY_STORAGE(watched, address_map_get(&((AddressSet *)trigger->subject)->map, storage) != NULL)
+FOR_ANY_STORAGE(watched_on_device, !storage_is_on_host(storage) && watched_test(trigger, item))
 FOR_ANY_STORAGE(without_allocator, !storage_has_allocator(storage))
 FOR_ANY_STORAGE(without_memory, storage_data(storage) == NULL)
 FOR_ANY_STORAGE(not_resizable, !storage_is_resizable(storage))
@@ -69,6 +70,7 @@ static bool shrinks(const Trigger *trigger, const Call *call)
 
 const TriggerKind tensor_triggers[] = {
     {"watched", watched, SUBJECT_ADDRESSES},
+    {"watched_on_device", watched_on_device, SUBJECT_ADDRESSES},
     {"without_allocator", without_allocator, NO_SUBJECT},
     {"without_memory", without_memory, NO_SUBJECT},
     {"not_resizable", not_resizable, NO_SUBJECT},
