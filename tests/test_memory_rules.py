@@ -192,6 +192,7 @@ def custom_operator(tensor):
 
 MEMORY_ROUTES = {
     "function": lambda tensor: torch.neg(input=torch.ones(BIG), out=tensor),
+    "deprecated": lambda tensor: tensor.add_(2, torch.ones(BIG)),
     "packet": lambda tensor: torch.ops.aten.add_(tensor, 1),
     "overload": lambda tensor: torch.ops.aten.neg.out(torch.ones(BIG), out=tensor),
     "list": lambda tensor: torch._foreach_add_([torch.ones(2), tensor], 1),

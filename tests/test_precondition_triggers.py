@@ -12,7 +12,7 @@ from safetensorops._checking import handlers, preconditions
 from safetensorops._checking.binding import Binder
 from safetensorops._compat import schemas
 from safetensorops._compat.routes import ops_route
-from safetensorops._hooks.triggers import ALWAYS
+from safetensorops._hooks.triggers import ALWAYS, NEVER
 from safetensorops._runtime import engine
 from tests import routes
 
@@ -93,7 +93,56 @@ def padding(rng):
     return {"self": torch.ones(1, 1, 3), "pad": amounts, "mode": rng.choice(["constant", "circular"])}
 
 
+def embedding_gradient(rng):
+    operands = {
+        "grad": torch.ones(2, 2),
+        "grad_output": torch.ones(2, 2),
+        "indices": integers(rng, 2),
+        "num_weights": 4,
+    }
+    return operands | {"padding_idx": -1, "scale_grad_by_freq": rng.random() < 0.7, "sparse": False}
+
+
+def observing(rng):
+    names = "observer_on fake_quant_on running_min running_max scale zero_point".split()
+    operands = {name: torch.ones(4)[:: rng.choice([1, 2])][:2] for name in names}
+    operands |= {"self": torch.ones(2, 2), "averaging_const": 0.1, "quant_min": 0, "quant_max": 255}
+    return operands | {"ch_axis": rng.choice([0, 5]), "per_row_fake_quant": rng.random() < 0.7}
+
+
+def reinterpreting(rng):
+    quantized = torch.quantize_per_tensor(torch.ones(4), 1.0, 0, torch.quint8)
+    return {"self": rng.choice([torch.ones(4), quantized]), "dtype": torch.uint8}
+
+
+def attending(rng):
+    query, key, value = (torch.ones(1, rng.choice([0, 2, 2]), 2, 4) for _ in range(3))
+    return {"query": query, "key": key, "value": value, "enable_gqa": rng.random() < 0.7}
+
+
+def noise(rng):
+    noise = torch.ones(8)[:: rng.choice([1, 2])][: rng.choice([2, 4, 4])]
+    return {"self": torch.ones(4), "noise": noise, "training": rng.random() < 0.7}
+
+
+def restriding(rng):
+    return {"self": torch.ones(4), "size": [rng.choice([1, 2, 3])], "stride": [rng.choice([1, 2, -1, 2**31, 2**62])]}
+
+
+def likelihood_gradient(rng):
+    operands = {"grad_output": torch.ones(2), "self": torch.ones(2, 4), "target": integers(rng, 2), "weight": None}
+    return operands | {"reduction": rng.choice([0, 0, 1, 2]), "ignore_index": -100, "total_weight": torch.ones(())}
+
+
 SAMPLERS = {
+    "aten::embedding_dense_backward": embedding_gradient,
+    "aten::embedding_backward": embedding_gradient,
+    "aten::fused_moving_avg_obs_fake_quant": observing,
+    "aten::view.dtype": reinterpreting,
+    "aten::scaled_dot_product_attention": attending,
+    "aten::rrelu_with_noise": noise,
+    "aten::as_strided_": restriding,
+    "aten::nll_loss_backward": likelihood_gradient,
     "check_pad": padding,
     "check_rounded_division": division,
     "check_division": division,
@@ -106,13 +155,13 @@ SAMPLERS = {
     "check_lengths": packing,
     "check_batch_sizes": unpacking,
 }
-"""By the name of the check, what draws arguments for it. A precondition with a trigger must have one."""
+"""What draws arguments for each precondition with a trigger, by its name or by a contract's first operator."""
 
 TRIGGERED = [
     pytest.param(rule, guard, id=f"{rule.name}-{guard.targets[0]}")
     for rule in engine.RULES.values()
     for guard in rule.guards
-    if guard.is_precondition and guard.when is not ALWAYS
+    if guard.is_precondition and guard.when not in (ALWAYS, NEVER)  # the latter is for devices alone
 ]
 
 
@@ -129,6 +178,7 @@ def would_object(rule, guard, schema, arguments):
 @pytest.mark.parametrize(("rule", "guard"), TRIGGERED)
 def test_trigger_fires_whenever_its_check_would_object(rule, guard):
     rng, objections = random.Random(0), 0
+    draw = SAMPLERS.get(guard.check.__name__) or SAMPLERS[str(guard.targets[0])]
     overloads = [
         (schema, routes.eager_routes(schema))
         for operator in guard.targets
@@ -137,7 +187,7 @@ def test_trigger_fires_whenever_its_check_would_object(rule, guard):
     ]
     with safetensorops.guard():
         for _ in range(DRAWS):
-            (schema, spellings), drawn = rng.choice(overloads), SAMPLERS[guard.check.__name__](rng)
+            (schema, spellings), drawn = rng.choice(overloads), draw(rng)
             arguments = {each.name: drawn.get(each.name, each.default) for each in schema.parameters}
             if any(value is schemas.REQUIRED for value in arguments.values()):
                 continue

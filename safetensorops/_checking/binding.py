@@ -17,6 +17,7 @@ from safetensorops._compat.schemas import REQUIRED, Parameter, Role, Schema
 from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, Argument, Selector
 
 _NO, _CONVERTED, _EXACT = range(3)
+_FACTORS = ("beta", "alpha", "value")
 _SEQUENCES = (tuple, list)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -92,6 +93,9 @@ class _Signature:
             self.positional.sort(key=lambda name: name != "self")
         after_self = [self.parameters[name].type for name in self.positional[style is Style.METHOD :]]
         self.has_varargs = self.is_python and after_self == ["List[int]"]
+        self.factors = [
+            name for name in _FACTORS if self.is_python and name in self.parameters.keys() - self.positional
+        ]
         aliases = bindings.KEYWORDS if self.is_python else collectives.KEYWORDS if self.takes_anything else {}
         self.keywords = {alias: name for name in self.parameters for alias in aliases.get(name, ())}
         self.keywords |= {name: name for name in self.parameters if name not in self.outs}
@@ -99,7 +103,8 @@ class _Signature:
     def places_of(self, name: str) -> tuple[Iterable[int], Iterable[str]]:
         first = self.start + self.positional.index(name) if name in self.positional else None
         is_spread = self.has_varargs and name == self.positional[-1]
-        positions = () if first is None else range(first, 64 if is_spread else first + 1)
+        shift = len(self.factors) if Role.READ in self.parameters[name].roles else 0
+        positions = () if first is None else range(first, 64 if is_spread else first + 1 + shift)
         keywords = ["out"] if name in self.outs else [alias for alias, to in self.keywords.items() if to == name]
         return positions, keywords
 
@@ -147,16 +152,13 @@ class _Signature:
     def match_deprecated(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, dict[str, Any], Any]:
         """Python still takes `addmm(beta, input, alpha, mat1, mat2)` and its like."""
         numbers = [index for index, value in enumerate(args) if not isinstance(value, Tensor)]
-        factors = [
-            name for name in ("beta", "alpha", "value") if name in self.parameters and name not in self.positional
-        ]
-        if not self.is_python or not 0 < len(numbers) <= len(factors):
+        if not 0 < len(numbers) <= len(self.factors):
             return _NO, {}, {}
         others = [index for index in range(len(args)) if index not in numbers]
-        named = {name: args[index] for name, index in zip(factors, numbers, strict=False)}
+        named = {name: args[index] for name, index in zip(self.factors, numbers, strict=False)}
         fit, arguments, slots = self.match(tuple(args[index] for index in others), kwargs | named)
         slots = {name: others[slot] if isinstance(slot, int) else slot for name, slot in slots.items()}
-        return fit, arguments, slots | dict(zip(factors, numbers, strict=False))
+        return fit, arguments, slots | dict(zip(self.factors, numbers, strict=False))
 
 
 _MOST_SHORTCUTS = 64
@@ -280,8 +282,8 @@ class Binder:
         if "process_group" in arguments and self.route.operator.startswith("c10d::"):
             collectives.unbox(arguments)
         integers = (arguments[each.name] for each in signature.parameters.values() if each.type in ("int", "List[int]"))
-        items = (item for value in integers for item in (value if isinstance(value, tuple) else [value]))
-        is_plain = all(type(item) is int or item is None for item in items)
+        numbers = (item for value in integers for item in (value if isinstance(value, tuple) else [value]))
+        is_plain = all(type(item) is int or item is None for item in numbers)
         return Call(self.route, signature.schema, arguments | given, slots, args, kwargs, is_described, is_plain)
 
 

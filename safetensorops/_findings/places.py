@@ -15,7 +15,7 @@ STACK_DEPTH = 16
 
 _NOT_THE_USER = {"safetensorops", "torch", "functorch", "numpy", "typing_extensions", "wrapt"}
 _PASSING_ON = ("__torch_function__", "__torch_dispatch__")
-_GENERATED = "<eval_with_key>"  # the code of an FX graph
+_GENERATED = r"^<eval_with_key>|_autograd[/\\]\w+\.py:codegen\("  # the code of FX graphs, and of AOTAutograd's wrappers
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSOLE_SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
 _INSTALLED = r"[/\\](?:site|dist)-packages[/\\]"
@@ -32,7 +32,7 @@ class Origin(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_users_module(module: object, file: str) -> bool:
-    if file.startswith(_GENERATED):
+    if re.search(_GENERATED, file):
         return False
     package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names:  # a user's module may share a standard one's name
@@ -97,7 +97,7 @@ def is_in_graph() -> bool:
     """Whether the present call comes from the code of a compiled or exported graph."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
-        if frame.f_code.co_filename.startswith(_GENERATED) or "._inductor." in str(frame.f_globals.get("__name__")):
+        if re.search(_GENERATED, frame.f_code.co_filename) or "._inductor." in str(frame.f_globals.get("__name__")):
             return True
         frame = frame.f_back
     return False

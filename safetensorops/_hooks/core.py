@@ -100,8 +100,8 @@ origin: Callable[[Any], Moment] = _choose("origin", lambda storage: (None, 0))
 note_origin: Callable[[Any], None] = _choose("note_origin", lambda tensor: None)
 """As a RESULT handler, it notes where a tensor was made. About the last thousand notes are kept."""
 
-log_weakly: Callable[[list[Any], str, Any], None] = _choose("log_weakly", lambda *_: None)
-"""`log_weakly(log, name, object)` appends a weak reference to the object's attribute, and clears out dead ones."""
+log_base: Callable[[list[Any], Any], None] = _choose("log_base", lambda log, array: None)
+"""`log_base(log, array)` appends a weak reference to the tensor beneath an array, and clears out dead ones."""
 
 AddressSet: Callable[[], Any] = _choose("AddressSet", _AddressSet)
 """A set of addresses that triggers can see. `addresses[address] = note` adds one with a note, which `get` returns."""

@@ -219,3 +219,8 @@ def freed_member_that_pickling_leaves_out():
     module = Pruned()
     module.scratch = freed(100)
     torch.save({"model": torch.nn.Sequential(module), "cache": Summary(scratch=module.scratch)}, io.BytesIO())
+
+
+@refused("freed-storage")
+def operand_after_a_deprecated_factor():
+    torch.ones(BIG).add_(2, freed(BIG))

@@ -126,14 +126,16 @@ def test_every_check_and_trigger_fits_its_operators():
             if is_named and (found := schemas_by_any_route(operator.name)):
                 handlers.require_fit(guard, operator, found)
                 if not guard.bare and guard.stage is not Stage.RESULT:
+                    key = guard.check.__module__, guard.check.__name__  # contracts share one, as they share clauses
                     values = () if isinstance(guard.reads_values, bool) else guard.reads_values
-                    asked[guard.check].update(handlers.parameters_of(guard.check).names, guard.when.names, values)
-                    offered[guard.check] += found
+                    asked[key].update(handlers.parameters_of(guard.check).names, values)
+                    asked[key].update(name.rpartition(".")[2] for name in guard.when.names)
+                    offered[key] += found
     unknown = {
-        f"{check.__name__}({name})"
-        for check, names in asked.items()
+        f"{key[1]}({name})"
+        for key, names in asked.items()
         for name in names - bindings.EXTRA_KEYWORDS
-        if all(handlers.parameters_of(check).lacking_in(schema, [name]) for schema in offered[check])
+        if all(handlers.parameters_of(bind).lacking_in(schema, [name]) for schema in offered[key])
     }
     assert len(asked) > 30 and unknown <= {"supply_after_set(former)"}
 

@@ -16,7 +16,7 @@ from safetensorops._compat import callables, storages
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_functional, storage_of
 from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation, forbid_growth
-from safetensorops._hooks.core import log_weakly
+from safetensorops._hooks.core import log_base
 from safetensorops._hooks.triggers import OUT, not_resizable, watched, without_memory
 
 LIVE_EXPORT = Rule(
@@ -79,7 +79,7 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
 
 
 # numpy() also makes the storage fixed in size for good, so that only sharing can move it.
-LIVE_EXPORT.notes(callables.NUMPY, by=partial(log_weakly, _array_aliases, "base"))
+LIVE_EXPORT.notes(callables.NUMPY, by=partial(log_base, _array_aliases))
 
 
 @before_reallocation(LIVE_EXPORT, partial(watched, _exported.addresses))

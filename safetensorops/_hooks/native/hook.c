@@ -6,24 +6,34 @@
 
 enum { MOST_SIGNATURES = 2048 }; /* then the table starts afresh */
 
-static void arm(Hook *hook)
+static uint64_t find_armed(const Hook *hook, unsigned traits)
 {
-    hook->epoch = address_sets_epoch;
-    hook->armed[false] = hook->armed[true] = 0;
+    uint64_t armed = 0;
     for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
-        hook->armed[false] |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, false) << i;
-        hook->armed[true] |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, true) << i;
+        armed |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, traits) << i;
     }
+    return armed;
+}
+
+static inline uint64_t armed_for(Hook *hook, unsigned traits)
+{
+    if (hook->epoch != address_sets_epoch) {
+        hook->epoch = address_sets_epoch;
+        hook->known = 0;
+        hook->is_quiet = find_armed(hook, ALL_TRAITS & ~HAS_KEYWORDS) == 0;
+    }
+    if (!(hook->known >> traits & 1)) {
+        hook->armed[traits] = find_armed(hook, traits);
+        hook->known |= 1u << traits;
+    }
+    return hook->armed[traits];
 }
 
 uint64_t hook_fired(Hook *hook, const Call *call)
 {
-    if (hook->epoch != address_sets_epoch) {
-        arm(hook);
-    }
     const void *signatures[MEMORY_KINDS] = {NULL};
     uint64_t fired = 0;
-    for (uint64_t rest = hook->armed[call_has_keywords(call)]; rest != 0; rest &= rest - 1) {
+    for (uint64_t rest = armed_for(hook, traits_of(call)); rest != 0; rest &= rest - 1) {
         const Handler *handler = &hook->handlers[lowest_bit(rest)];
         if (!trigger_fires(handler->trigger, call)) {
             continue;

@@ -39,8 +39,10 @@ typedef struct {
 
 typedef struct {
     PyObject_VAR_HEAD
-    uint64_t epoch;    /* of the address sets, when `armed` was worked out */
-    uint64_t armed[2]; /* the handlers that can fire on a call without keywords, and with them */
+    uint64_t epoch;                 /* of the address sets, in which the next three hold */
+    bool is_quiet;                  /* no handler can fire on a call without keywords */
+    uint32_t known;                 /* a bit for each entry of `armed` that has been worked out */
+    uint64_t armed[ALL_TRAITS + 1]; /* by a call's traits, the handlers that can fire on it */
     bool sees_checks;  /* whether it also fires for the calls that a check makes */
     Selector mutated;  /* the arguments whose geometry the call may change */
     PyObject *owner;   /* the tuple that keeps the members alive */

@@ -4,7 +4,7 @@
 
 #include "address_map.h"
 #include "hook.h"
-#include "layout.h"
+#include "loans.h"
 
 #if PY_VERSION_HEX < 0x030B0000
 #define PyFrame_GetLasti(frame) ((frame)->f_lasti * 2)
@@ -126,18 +126,16 @@ static int drop_the_dead(PyObject *log)
 
 PyObject *weak_log_append(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    if (count != 3 || !PyList_CheckExact(args[0])) {
-        return PyErr_Format(PyExc_TypeError, "log_weakly takes a list, the name of an attribute, and an object");
+    if (count != 2 || !PyList_CheckExact(args[0])) {
+        return PyErr_Format(PyExc_TypeError, "log_base takes a list and an array");
     }
-    PyObject *value = PyObject_GetAttr(args[2], args[1]);
-    PyObject *reference = value != NULL && tensor_impl(value) != NULL ? PyWeakref_NewRef(value, NULL) : NULL;
-    Py_XDECREF(value);
-    if (reference == NULL) {
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_AttributeError)) {
-            return NULL;
-        }
-        PyErr_Clear();
+    const Array *array = as_array(args[1]);
+    if (array == NULL || array->base == NULL || tensor_impl(array->base) == NULL) {
         Py_RETURN_NONE;
+    }
+    PyObject *reference = PyWeakref_NewRef(array->base, NULL);
+    if (reference == NULL) {
+        return NULL;
     }
     Py_ssize_t length = PyList_GET_SIZE(args[0]);
     bool is_due = length >= SHORTEST_LOG && (length & (length - 1)) == 0;

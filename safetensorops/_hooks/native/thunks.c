@@ -92,7 +92,7 @@ static PyObject *consult_hook(Site *site, const Call *call)
     }
     Hook *hook = site->hook;
     uint64_t fired = hook == NULL ? 0 : hook_fired(hook, call);
-    if (hook != NULL && hook->armed[false] == 0) {
+    if (hook != NULL && hook->is_quiet) {
         site->quiet_epoch = hook->epoch;
     }
     return fired == 0 ? site_call_original(site, call) : dispatch(site, fired, call);

@@ -42,12 +42,12 @@ static bool empty(const Trigger *trigger, const Call *call)
     return !nonempty(trigger, call);
 }
 
-bool trigger_is_armed(const Trigger *trigger, bool with_keywords)
+bool trigger_is_armed(const Trigger *trigger, unsigned traits)
 {
     if (trigger->kind->subject == SUBJECT_PARTS) {
         Py_ssize_t armed = 0, parts = PyTuple_GET_SIZE(trigger->subject);
         for (Py_ssize_t i = 0; i < parts; i++) {
-            armed += trigger_is_armed(part(trigger, i), with_keywords);
+            armed += trigger_is_armed(part(trigger, i), traits);
         }
         return trigger->test == none_of || (trigger->test == any_of ? armed > 0 : armed == parts);
     }
@@ -57,7 +57,7 @@ bool trigger_is_armed(const Trigger *trigger, bool with_keywords)
     if (trigger->kind->subject == SUBJECT_ADDRESSES && !nonempty(trigger, NULL)) {
         return false;
     }
-    return with_keywords || trigger->first.positions != 0;
+    return (trigger->kind->needs & ~traits) == 0 && (traits & HAS_KEYWORDS || trigger->first.positions != 0);
 }
 
 static const TriggerKind general_triggers[] = {

@@ -3,7 +3,7 @@
 #ifndef SAFETENSOROPS_TRIGGER_H
 #define SAFETENSOROPS_TRIGGER_H
 
-#include "call.h"
+#include "traits.h"
 
 typedef struct Trigger Trigger;
 typedef bool (*TriggerTest)(const Trigger *, const Call *);
@@ -14,6 +14,7 @@ typedef struct {
     const char *name;
     TriggerTest test;
     SubjectKind subject;
+    unsigned needs; /* traits without which it cannot fire */
 } TriggerKind;
 
 /* Except for the combinations, none fires unless an argument of `first` is given, and its AddressSet has members. */
@@ -34,8 +35,8 @@ static inline bool trigger_fires(const Trigger *trigger, const Call *call)
     return trigger->test(trigger, call);
 }
 
-/* False if it cannot fire for now. */
-bool trigger_is_armed(const Trigger *trigger, bool with_keywords);
+/* False if it cannot fire, for now, on a call that has only these traits. */
+bool trigger_is_armed(const Trigger *trigger, unsigned traits);
 
 /* Defines a kind that fires if `test(trigger, item)` holds for some operand among its arguments. */
 #define FOR_ANY_OPERAND(name, test) \

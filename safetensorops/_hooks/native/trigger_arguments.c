@@ -51,7 +51,7 @@ static bool product_outside(const Trigger *trigger, const Call *call)
 
 const TriggerKind argument_triggers[] = {
     {"given", given, NO_SUBJECT},
-    {"is_true", is_true, NO_SUBJECT},
+    {"is_true", is_true, NO_SUBJECT, HAS_TRUE},
     {"is_instance", is_instance, SUBJECT_ANY},
     {"is_text", is_text, SUBJECT_ANY},
     {"outside", outside, NO_SUBJECT},

@@ -57,7 +57,7 @@ FOR_ANY_OPERAND(lost_its_buffer, has_lost_its_buffer)
 
 const TriggerKind loan_triggers[] = {
     {"read_only", read_only, SUBJECT_ANY},
-    {"borrowed_read_only", borrowed_read_only, SUBJECT_ANY},
-    {"lost_its_buffer", lost_its_buffer, NO_SUBJECT},
+    {"borrowed_read_only", borrowed_read_only, SUBJECT_ANY, HAS_ODD_MEMORY},
+    {"lost_its_buffer", lost_its_buffer, NO_SUBJECT, HAS_ODD_MEMORY},
     {NULL, NULL, NO_SUBJECT},
 };

@@ -51,8 +51,8 @@ static inline bool overlaps_itself_test(const Trigger *Py_UNUSED(trigger), PyObj
 FOR_ANY_OPERAND(overlaps_itself, overlaps_itself_test)
 
 const TriggerKind overlap_triggers[] = {
-    {"may_overlap", may_overlap, NO_SUBJECT},
-    {"selection_may_overlap", selection_may_overlap, NO_SUBJECT},
+    {"may_overlap", may_overlap, NO_SUBJECT, HAS_SHARED_MEMORY},
+    {"selection_may_overlap", selection_may_overlap, NO_SUBJECT, HAS_SHARED_MEMORY},
     {"overlaps_itself", overlaps_itself, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},
 };
