@@ -16,6 +16,7 @@ from tests.sweep.plan import Plan
 from tests.sweep.recording import Recorder
 from tests.sweep.settled import SETTLED
 from tests.sweep.summary import BUG, FALSE_REFUSAL, LOST_TYPE, complaint
+from tests.test_torchvision import HAZARDS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sweep reads /proc")
 on_this_release = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others have other faults")
@@ -118,7 +119,11 @@ def test_complaints(name, plain, guarded, expected):
 
 @pytest.mark.parametrize("rule", SETTLED)
 def test_settled_kind_has_a_case_that_shows_its_harm(rule):
-    (case,) = (case for case in all_cases() if str(case) == SETTLED[rule].witness)
+    witness = SETTLED[rule].witness
+    if rule.startswith("torchvision/"):
+        assert rule == f"torchvision/{HAZARDS[witness][0]}"
+        return
+    (case,) = (case for case in all_cases() if case.function.__name__ == witness)
     assert (case.kind, case.rules, case.latent) == ("refused", (rule,), False)
 
 

@@ -60,6 +60,7 @@ LOOKALIKES = (
     partial(pool, "roi_align", [1.5, 4, 4, 1, 1], -1, False),
     partial(pool, "roi_pool", [0, NAN, 0, 4, 4]),  # the pools clamp their corners
     lambda: ("roi_align", ones(0, 4, 5, 5), ones(0, 5), 1.0, 2, 2, 2, False),
+    partial(pool, "roi_align", BOX, 2, False, size=0),
     partial(gradient, (1, 4, 2, 2)),
     partial(deform, 1e4),
 )

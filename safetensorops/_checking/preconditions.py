@@ -15,6 +15,7 @@ from safetensorops._checking.rule import ASK_AGAIN, Fault, Followup, Guard, Repa
 from safetensorops._checking.scanning import DEVICE_VALUES, READING_DEVICES, can_scan
 from safetensorops._compat import dispatcher, tracing
 from safetensorops._compat.routes import Style
+from safetensorops._compat.schemas import Role
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import places
@@ -55,6 +56,8 @@ def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
     if call.route.style is Style.KERNEL and not CPP_CALLERS.is_on():
         return ASK_AGAIN
     arguments, extras, tensors = parameters.pick(call.arguments), [call] * len(parameters.extras), call.tensors()
+    if parameters.required and _lacks_a_tensor(call):
+        return ASK_AGAIN
     is_plain = all(map(is_real, tensors))
     if not call.has_plain_integers or not (is_plain or all(is_real(layers_of(tensor)[-1]) for tensor in tensors)):
         if not guard.reads_values and tracing.is_graph_traced():
@@ -77,6 +80,12 @@ def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
         answer = guard.check(*extras, **arguments)
     reporter = DEVICE_VALUES if is_remote and "/" not in rule.name else rule
     return _act(rule, reporter, guard.remedy or rule.remedy, call, answer)
+
+
+def _lacks_a_tensor(call: Call) -> bool:
+    """`torch.ops` takes None for any tensor, and nearly every kernel then raises. Few checks are ready for it."""
+    needed = (each for each in call.schema.parameters if each.type == "Tensor" and not each.is_optional)
+    return any(call.arguments.get(each.name, ...) is None and Role.OUT not in each.roles for each in needed)
 
 
 def _can_read(tensor: Tensor) -> bool:

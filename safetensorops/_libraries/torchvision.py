@@ -95,15 +95,24 @@ def check_features(
 
 
 def _region_fault(features: tuple[int, ...], rois: Tensor, height: int, width: int, samples: int) -> str | None:
-    if not rois.numel() and 0 in rois.shape[:1]:
-        return None if height and width else f"the output size is {(height, width)}"
+    if 0 in rois.shape[:1] or 0 in (height, width):
+        return None
     if rois.shape[1:] != (5,):
         return f"rois is {tuple(rois.shape)}, but must have five columns"
-    if len(features) != 4 or min(features[2:]) <= 0:
+    if any(size <= 0 for size in features[2:]):
         return f"the features are {tuple(features)}, but must be a batch of images with pixels"
-    if min(height, width) <= 0 or height * width * max(samples, 1) ** 2 > _INT32_MAX:
+    if height * width * max(samples, 1) ** 2 > _INT32_MAX:
         return f"the output size is {(height, width)} and sampling_ratio is {samples}"
     return None
+
+
+@_shapes(*_forward("ps_roi_align", "ps_roi_pool"))
+def check_bins(pooled_height: int, pooled_width: int) -> str | None:
+    return _bin_fault(pooled_height, pooled_width)
+
+
+def _bin_fault(height: int, width: int) -> str | None:
+    return None if min(height, width) > 0 else f"the output size is {(height, width)}, but must be positive"
 
 
 @_shapes(*_backward(*_ALIGN, *_POOL))
@@ -122,7 +131,8 @@ def check_gradient(
 ) -> str | None:
     if not grad.numel():
         return None
-    if fault := _region_fault((batch_size, channels, height, width), rois, pooled_height, pooled_width, sampling_ratio):
+    features, size = (batch_size, channels, height, width), (pooled_height, pooled_width)
+    if fault := _bin_fault(*size) or _region_fault(features, rois, *size, sampling_ratio):
         return fault
     planes = channels if channel_mapping is None else channels // (pooled_height * pooled_width)
     result = (len(rois), planes, pooled_height, pooled_width)

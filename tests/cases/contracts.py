@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import ones, tensor
 
-from tests.cases import BIG, holds, lookalike, refused, repaired
+from tests.cases import BIG, holds, lookalike, refused, rejected, repaired
 
 aten = torch.ops.aten
 WILD = 1 << 40
@@ -94,6 +94,12 @@ def bags_of_every_mode_with_empty_ones():
                 bags.sum().backward()
 
 
+@lookalike("operand-shapes", "rnn-shapes", "fake-quant-shapes")
+def none_for_a_tensor_is_left_to_torch():
+    on, vector = tensor([1]), ones(1)
+    rejected(lambda: aten.fused_moving_avg_obs_fake_quant(vector, on, on, None, vector, vector, on, 0.1, 0, 255, -1))
+
+
 # argument-range
 
 
@@ -175,6 +181,11 @@ def batch_norm_with_a_column_for_its_weight():
 def concatenated_ctc_targets_from_a_column():
     scores, labels = torch.rand(6, 2, 5).log_softmax(2), tensor([[1, 4], [2, 4], [3, 4], [1, 4]])[:, 0]
     assert F.ctc_loss(scores, labels, (6, 6), (2, 2)) == F.ctc_loss(scores, labels.clone(), (6, 6), (2, 2))
+
+
+@refused("operand-strides")
+def noise_written_to_an_expanded_tensor():
+    aten.rrelu_with_noise(-ones(BIG), ones(1).expand(BIG), 0.1, 0.3, True)
 
 
 @lookalike("operand-strides")

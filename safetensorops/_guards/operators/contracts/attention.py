@@ -29,7 +29,7 @@ def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
 
 @clause(OPERAND_SHAPES)
 def _bias_has_its_dtype(query: Tensor, qkv_bias: Tensor) -> str | None:
-    if qkv_bias.element_size() < query.element_size():
+    if qkv_bias.is_floating_point() and qkv_bias.element_size() < query.element_size():
         return f"qkv_bias has dtype {qkv_bias.dtype}, but query has {query.dtype}"
     return None
 

@@ -43,7 +43,7 @@ class Pattern:
         words: list[str] = []
         for term in self.terms:
             value = _value(term, sizes)
-            unknown = "..." if _is_variadic(term) else "*"
+            unknown = "..." if _is_variadic(term) else "*" if term == "_" else term
             words += map(str, value if isinstance(value, tuple) else [unknown if value is None else value])
         if self.counts_elements:
             return f"have {words[0]} elements"

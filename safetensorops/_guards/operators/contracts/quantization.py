@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX
 from safetensorops._checking.rule import Fault
 from safetensorops._guards.operators.contracts.clauses import (
+    Clause,
     clause,
     contiguous,
     contract,
@@ -30,6 +33,11 @@ def _in_both_namespaces(names: str) -> str:
     return " ".join(f"{namespace}::{name}" for name in names.split() for namespace in ("quantized", "_quantized"))
 
 
+def _has_a_matrix(names: str) -> Clause:
+    """The kernel reads as many elements as the first two sizes make."""
+    return nonempty(names, slice(2, None))
+
+
 _PACK_CONVOLUTION = _in_both_namespaces(
     "conv2d_prepack conv3d_prepack conv_transpose1d_prepack conv_transpose2d_prepack conv_transpose3d_prepack"
 )
@@ -47,21 +55,28 @@ contract(
 contract("choose_qparams_optimized", contiguous("input"), within("n_bins", 1, INT32_MAX), within("ratio", 0, 1))
 contract(
     "quantized::embedding_bag_2bit_prepack quantized::embedding_bag_4bit_prepack",
-    shapes(weight="_ _"),
+    _has_a_matrix("weight"),
     only_if(lambda optimized_qparams: optimized_qparams, within("nbins", 1, INT32_MAX)),
     only_if(lambda optimized_qparams: optimized_qparams, within("ratio", 0, 1)),
 )
 contract(
     "quantized::embedding_bag_2bit_unpack quantized::embedding_bag_4bit_unpack",
-    shapes(weight="_ _"),
+    _has_a_matrix("weight"),
     contiguous("weight"),
 )
-contract("quantized::embedding_bag_byte_prepack_with_rowwise_min_max", shapes(weight="R _", rowwise_min_max="R 2"))
 
-contract("_saturate_weight_to_fp16", shapes(weight="_ _"))
-contract("fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16", shapes(input="_ _"))
-contract(_in_both_namespaces("linear_prepack_fp16"), shapes(W="_ _"))
-contract("quantized::make_quantized_cell_params", shapes(w_ih="_ _", w_hh="_ _"))
+
+@clause(OPERAND_SHAPES)
+def _a_range_for_each_row(weight: Tensor, rowwise_min_max: Tensor) -> Fault | None:
+    return shaped("rowwise_min_max", rowwise_min_max, (math.prod(weight.shape[:-1]), 2)) if weight.dim() > 2 else None
+
+
+contract("quantized::embedding_bag_byte_prepack_with_rowwise_min_max", _a_range_for_each_row)
+
+contract("_saturate_weight_to_fp16", _has_a_matrix("weight"))
+contract("fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16", _has_a_matrix("input"))
+contract(_in_both_namespaces("linear_prepack_fp16"), _has_a_matrix("W"))
+contract("quantized::make_quantized_cell_params", _has_a_matrix("w_ih w_hh"))
 
 contract("quantized::group_norm", nonempty("input", slice(1, None)))
 contract(

@@ -40,8 +40,12 @@ contract(
 )
 
 # They split the gates into so many pieces, and use each.
-contract("_thnn_differentiable_gru_cell_backward", shapes(hx="N H", input_gates="N 3*H", hidden_gates="N 3*H"))
-contract("_thnn_differentiable_lstm_cell_backward", shapes(cx="N H", input_gates="N 4*H", hidden_gates="N 4*H"))
+contract(
+    "_thnn_differentiable_gru_cell_backward", shapes(hx="N H ...", input_gates="N 3*H ...", hidden_gates="N 3*H ...")
+)
+contract(
+    "_thnn_differentiable_lstm_cell_backward", shapes(cx="N H ...", input_gates="N 4*H ...", hidden_gates="N 4*H ...")
+)
 contract("quantized_lstm_cell quantized::quantized_lstm_cell_dynamic", entries("hx", 2))
 
 contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", contiguous("batch_sizes"))
