@@ -62,7 +62,7 @@ def same_layouts(
     }
     for name, tensors in walked_in_step.items():
         for parameter, other in zip(self, tensors, strict=False):
-            if other is not None and not _pair_up(parameter, other):
+            if parameter is not None and other is not None and not _pair_up(parameter, other):
                 return (
                     f"a parameter of size {tuple(parameter.shape)} and stride {parameter.stride()} cannot be walked "
                     f"in step with its {name}, of size {tuple(other.shape)} and stride {other.stride()}"

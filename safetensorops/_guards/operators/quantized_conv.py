@@ -28,7 +28,7 @@ def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
     if not stride or not dilation:
         return None
     kernel_size, is_zero_in_32_bits = tuple(weight.shape[2:]), any(step % (1 << 32) == 0 for step in stride)
-    if min(stride) <= 0 or (is_zero_in_32_bits and torch.backends.quantized.engine in ("fbgemm", "qnnpack")):
+    if min(stride) <= 0 or (is_zero_in_32_bits and torch.backends.quantized.engine in ("fbgemm", "qnnpack", "x86")):
         return f"stride is {stride}"
     if 0 in kernel_size:
         return f"kernel_size is {kernel_size}"

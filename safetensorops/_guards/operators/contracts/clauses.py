@@ -146,7 +146,11 @@ def alike(leader: str, followers: str) -> Clause:
     def check(arguments: Arguments) -> Fault | None:
         for name in followers.split():
             for index, (model, tensor) in enumerate(zip(arguments[leader], arguments[name] or (), strict=False)):
-                if fault := shaped(f"{name}[{index}]", tensor, model.shape):
+                if (
+                    model is not None
+                    and tensor is not None
+                    and (fault := shaped(f"{name}[{index}]", tensor, model.shape))
+                ):
                     return fault
         return None
 

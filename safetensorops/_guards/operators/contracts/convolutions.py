@@ -6,8 +6,10 @@ from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX
 from safetensorops._guards.operators.contracts.clauses import (
+    contiguous,
     contract,
     entries,
+    is_dense,
     only_if,
     shapes,
     within,
@@ -25,12 +27,14 @@ for _dims, _operators in {
     contract(
         _operators,
         entries("kernel_size stride padding", _dims),
+        within("padding", -INT32_MAX, INT32_MAX),
         only_if(_has_kernel_axes, shapes(weight="_ _ *kernel_size")),
     )
 
 contract(
     "_slow_conv2d_backward",
     shapes(self="N _ _ _", grad_output="N _ _ _"),
+    contiguous("self", test=is_dense),
     only_if(_has_kernel_axes, shapes(self="_ C _ _", weight="_ C _ _")),
 )
 contract("convolution_backward", shapes(input="N ...", grad_output="N ..."))

@@ -41,7 +41,7 @@ contract(
     only_if(lambda scale_grad_by_freq, sparse: scale_grad_by_freq and not sparse, _ROWS),
     when=is_true("scale_grad_by_freq"),
 )
-contract("_embedding_bag _embedding_bag_forward_only", contiguous("indices offsets"))
+contract("_embedding_bag _embedding_bag_forward_only", shapes(offsets="_"), contiguous("indices offsets"))
 
 
 @clause(OPERAND_SHAPES)
@@ -60,7 +60,7 @@ def _bags_have_gradients(grad: Tensor, indices: Tensor, offset2bag: Tensor, mode
     # The kernel then works it out from the offsets.
     bags = int((offsets < indices.numel()).sum()) if holds_integers(offsets) else 0
     if not 0 < bags <= len(grad):
-        return f"the offsets put the indices into {bags} bags, but grad is {tuple(grad.shape)}"
+        return misfit("grad", grad, f"have a row for each of the {bags} bags that the offsets fill")
     return None
 
 
@@ -97,7 +97,7 @@ def _one_for_each_segment(output: Tensor, data: Tensor, axis: int, lengths: Any 
     if bounds is None:
         return None
     if not 0 <= axis < data.dim() or bounds.dim() != axis + 1:
-        return f"axis is {axis}, but data is {tuple(data.shape)} and the segments are {tuple(bounds.shape)}"
+        return misfit("data", data, f"have a dimension {axis}, the last of the segments {tuple(bounds.shape)}")
     segments = bounds.size(-1) - (offsets is not None)
     return shaped("output", output, (*data.shape[:axis], segments, *data.shape[axis + 1 :]))
 

@@ -49,13 +49,15 @@ for _dims in (2, 3):
         entries("output_size", _dims),
         contiguous("indices"),
     )
+contract("fractional_max_pool2d fractional_max_pool3d", within("output_size", 0))
+contract("_pad_enum", within("pad", -INT32_MAX, INT32_MAX))
 contract("adaptive_avg_pool3d_backward", *_same_planes(3))
 
 
 @clause(ARGUMENT_RANGE)
 def _reflection_fits(self: Tensor, padding: tuple[int, ...]) -> str | None:
     for size, *amounts in zip(reversed(self.shape), padding[::2], padding[1::2], strict=False):
-        if max(amounts) >= size > 0:
+        if max(amounts) >= size > 0 and self.dim() > 1:
             return f"padding is {padding}, but an axis of {size} elements can be reflected by at most {size - 1}"
     return None
 

@@ -30,7 +30,14 @@ def _a_target_for_each_source(self: Any, src: Any) -> str | None:
 
 @clause(OPERAND_SHAPES)
 def _have_dimensions(tensors: Any) -> Fault | None:
-    return next((misfit("an item of tensors", each, "have a dimension") for each in tensors if not each.dim()), None)
+    return next(
+        (
+            misfit("an item of tensors", each, "have a dimension")
+            for each in tensors
+            if each is not None and not each.dim()
+        ),
+        None,
+    )
 
 
 @clause(OPERAND_SHAPES)

@@ -96,7 +96,7 @@ def _a_scale_for_each_group(self: Tensor, mat2: Tensor, qGroupSize: int, qScaleA
 contract("_weight_int4pack_mm_for_cpu", _a_scale_for_each_group, contiguous("qScaleAndZeros"))
 contract("_weight_int8pack_mm", contiguous("scales"))
 contract("_dyn_quant_pack_4bit_weight", within("block_size", 1))
-contract("_dyn_quant_matmul_4bit", within("block_size", 1), within("in_features", 2), shapes(inp="... in_features"))
+contract("_dyn_quant_matmul_4bit", within("block_size", 1), within("in_features", 2), shapes(inp="_ ... in_features"))
 
 contract(
     "fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional",

@@ -46,6 +46,7 @@ contract(
 contract(
     "_thnn_differentiable_lstm_cell_backward", shapes(cx="N H ...", input_gates="N 4*H ...", hidden_gates="N 4*H ...")
 )
+contract("quantized::quantized_gru_cell_dynamic", shapes(input="_ _", hx="_ _"))
 contract("quantized_lstm_cell quantized::quantized_lstm_cell_dynamic", entries("hx", 2))
 
 contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", contiguous("batch_sizes"))
