@@ -1,9 +1,11 @@
-"""Run each founding fault without and with the guards, then train a small model guarded."""
+"""Run some faults without and with the guards, explain a crash, then train a small model guarded."""
 
 import inspect
 import itertools
 import os
+import tempfile
 import textwrap
+from pathlib import Path
 
 import torch
 
@@ -12,10 +14,13 @@ from benchmarks import faults, steps
 from benchmarks.markdown import duration, ratio
 from benchmarks.setups import CONTROL, DEFAULT, PLAIN, SETUPS
 from benchmarks.simulation import why_no_device
-from benchmarks.timing import fastest_call, median_ratio, sample_times
-from tests.isolation import isolated
+from benchmarks.timing import fastest_call, median_ratio, median_time, sample_times
+from tests.isolation import isolated, python
 
-FAULTS = (faults.failed_resize, faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool)
+FAULTS = (
+    *(faults.overlapping_write, faults.bad_token_id, faults.failed_resize),
+    *(faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool),
+)
 COLUMN = 46
 STEPS = 200
 
@@ -41,7 +46,7 @@ def side_by_side(left, right):
 def show(number, fault):
     body = inspect.getsource(fault).split('"""\n', 1)[1]
     print(f"\n{number}. {fault.__doc__}\n\n{textwrap.indent(body, '  ')}", flush=True)
-    if fault is faults.dropped_transfer:
+    if "simulated device" in fault.__doc__:
         print("   (The device is compiled on the first run, which takes up to a minute.)\n", flush=True)
         if reason := why_no_device():
             print(f"   Skipped: {reason}")
@@ -49,6 +54,17 @@ def show(number, fault):
     side_by_side("Plain torch", "With safetensorops")
     side_by_side("-" * COLUMN, "-" * COLUMN)
     side_by_side(verdict(isolated(fault)), verdict(isolated(fault, {})))
+
+
+def explain_crash(number):
+    print(
+        f"\n{number}. A crash that no rule knows of still explains itself\n\n{textwrap.indent(faults.CRASH, '      ')}"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(faults.CRASH)
+        python("train.py", cwd=folder, env={"SAFETENSOROPS": "1", "SAFETENSOROPS_REPORT": "reports"})
+        report = python("-m", "safetensorops", "report", "reports", cwd=folder).stdout
+    print(textwrap.indent(f"$ safetensorops report reports\n{report.replace(folder + os.sep, '')}", "   "), end="")
 
 
 def new_step():
@@ -71,7 +87,7 @@ def train():
     times = sample_times(setups, {"step": fastest_call(steps.step_of(steps.cnn, lr=1e-6))}, seconds=6)["step"]
     overhead, noise = (ratio(median_ratio(times[name], times[PLAIN])) for name in (DEFAULT, CONTROL))
     print(
-        f"   A plain step takes {duration(min(times[PLAIN].values()))}, and a guarded one {overhead} that "
+        f"   A plain step takes {duration(median_time(times[PLAIN]))}, and a guarded one {overhead} that "
         f"(plain against itself: {noise})"
     )
     return plain == guarded
@@ -82,6 +98,7 @@ def main():
     safetensorops.uninstall()
     for number, fault in enumerate(FAULTS, 1):
         show(number, fault)
+    explain_crash(len(FAULTS) + 1)
     return int(not train())
 
 

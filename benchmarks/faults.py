@@ -1,4 +1,4 @@
-"""The four founding kinds of fault, as the demo runs them. An assert fails where torch goes wrong in silence."""
+"""The faults that the demo runs. An assert fails where torch goes wrong in silence."""
 
 from contextlib import suppress
 
@@ -7,6 +7,22 @@ import torch
 from torch import nn
 
 from tests.simdev import device
+
+
+def overlapping_write():
+    """What is written overlaps what is read"""
+    tokens = torch.arange(16).view(2, 8)
+    tokens[:, 1:] = tokens[:, :-1]
+    assert tokens[0].tolist() == [0, 0, 1, 2, 3, 4, 5, 6], f"the shifted tokens are {tokens[0].tolist()}"
+
+
+def bad_token_id():
+    """A token id is beyond the embedding table (on a simulated device)"""
+    device.start()
+    device.delay_asserts()
+    embedding = nn.Embedding(100, 16).to("sim")
+    ids = torch.tensor([5, 100, 7]).to("sim")
+    embedding(ids).sum().item()
 
 
 def failed_resize():
@@ -39,3 +55,16 @@ def impossible_pool():
     """A pooling layer is built with impossible arguments"""
     nn.AdaptiveAvgPool2d((-5, 7))
     raise AssertionError("the layer was accepted, and the mistake waits for its first batch")
+
+
+CRASH = """\
+import ctypes
+import torch
+
+library = torch.library.Library("shop", "DEF")
+library.define("gather(Tensor table, Tensor rows) -> Tensor")
+library.impl("gather", lambda table, rows: ctypes.string_at(8), "CPU")  # a kernel with a bug
+
+torch.ops.shop.gather(torch.ones(4, 3), torch.tensor([1, 9]))
+"""
+"""A crash that no rule knows of."""

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.markdown import duration, ratio, table
 from benchmarks.setups import PLAIN, installed
-from benchmarks.timing import best_of, median_ratio, sample_times
+from benchmarks.timing import median_ratio, median_time, sample_times
 
 COUNTS = {"1 mapping": 1, "1,000 mappings": 1000}
 
@@ -37,7 +37,7 @@ def main(seconds=10):
         timers = {f'`open(path, "{mode}")`': opening(other, mode) for mode in ("rb", "r+b")}
         samples = sample_times(setups, timers, seconds=seconds)
     rows = [
-        (name, duration(best_of(samples)[name][PLAIN]), *(ratio(median_ratio(by[each], by[PLAIN])) for each in COUNTS))
+        (name, duration(median_time(by[PLAIN])), *(ratio(median_ratio(by[each], by[PLAIN])) for each in COUNTS))
         for name, by in samples.items()
     ]
     print(table(("Call", PLAIN, *COUNTS), rows))

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.markdown import duration, table
 from benchmarks.setups import installed
-from benchmarks.timing import best_times, fastest_call
+from benchmarks.timing import fastest_call, median_times
 from safetensorops._findings.reports.reader import Report
 
 REPEATS = 1_000_000
@@ -37,7 +37,7 @@ def reporting_to(folder, **variables):
 
 def repeat_rows(scratch):
     setups = {"without a report": partial(reporting_to, ""), "with a report": partial(reporting_to, scratch / "timed")}
-    times = best_times(
+    times = median_times(
         setups, {"": lambda: min(timeit.repeat(unsafe, timer=time.thread_time, number=50, repeat=3)) / 50}, seconds=3
     )[""]
     with reporting_to(scratch / "repeated"):

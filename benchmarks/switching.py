@@ -16,7 +16,7 @@ from pathlib import Path
 import safetensorops
 from benchmarks.markdown import duration
 from benchmarks.setups import installed
-from benchmarks.timing import best_times, fastest_call
+from benchmarks.timing import fastest_call, median_times
 
 FIRST_INSTALL = """
 import time, torch
@@ -29,7 +29,7 @@ print(time.perf_counter() - start)
 
 def _statement(statement, setup, number, seconds):
     timer = timeit.Timer(statement, globals={**vars(safetensorops), "step": safetensorops.guard(lambda: None)})
-    return best_times({"": setup}, {"": lambda: min(timer.repeat(5, number)) / number}, seconds=seconds)[""][""]
+    return median_times({"": setup}, {"": lambda: min(timer.repeat(5, number)) / number}, seconds=seconds)[""][""]
 
 
 def _environment(**settings):
@@ -56,7 +56,7 @@ def _start_up(seconds):
             "The same with it": starting(hooked),
             "The same with `SAFETENSOROPS=1`": starting(hooked, SAFETENSOROPS="1"),
         }
-        times = best_times({"": nullcontext}, timers, seconds=seconds)
+        times = median_times({"": nullcontext}, timers, seconds=seconds)
     return [(label, duration(time[""])) for label, time in times.items()]
 
 

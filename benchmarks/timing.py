@@ -27,13 +27,10 @@ def sample_times(setups, timers, *, seconds, costly=()):
     return samples
 
 
-def best_of(samples):
+def median_times(setups, timers, **options):
     """`{timer: {setup: seconds}}`."""
-    return {name: {setup: min(times.values()) for setup, times in by.items()} for name, by in samples.items()}
-
-
-def best_times(setups, timers, **options):
-    return best_of(sample_times(setups, timers, **options))
+    samples = sample_times(setups, timers, **options)
+    return {name: {setup: median_time(times) for setup, times in by.items()} for name, by in samples.items()}
 
 
 def median_time(times):
