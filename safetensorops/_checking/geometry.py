@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from typing_extensions import Self
 
 from safetensorops._compat import storage_flags
 from safetensorops._compat.switches import unobserved, unversioned
@@ -21,11 +22,11 @@ class Geometry(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Geometry:
+    def of(cls, tensor: Tensor) -> Self:
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @classmethod
-    def contiguous(cls, sizes: Sequence[int], offset: int) -> Geometry:
+    def contiguous(cls, sizes: Sequence[int], offset: int) -> Self:
         strides, stride = [], 1
         for size in reversed(sizes):
             strides.append(stride)

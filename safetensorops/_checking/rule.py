@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from typing_extensions import Self
+
 from safetensorops import _hooks
 from safetensorops._checking.containment import afterwards, contain
 from safetensorops._compat import dynamo
@@ -26,7 +28,7 @@ class Operator(NamedTuple):
     overload: str | None = None
 
     @classmethod
-    def named(cls, text: str) -> Operator:
+    def named(cls, text: str) -> Self:
         """From "aten::add", "aten::add.out" or "aten::sum.default"."""
         name, dot, overload = text.partition(".")
         return cls(name, ("" if overload == "default" else overload) if dot else None)

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from typing_extensions import Self
+
 from safetensorops._compat.schemas import Role
 
 READ, WRITTEN, OUT, MUTATED = Role.READ, Role.WRITTEN, Role.OUT, Role.MUTATED
@@ -28,7 +30,7 @@ class Selector(NamedTuple):
     """None for all."""
 
     @classmethod
-    def of(cls, positions: set[int], keywords: set[str]) -> Selector:
+    def of(cls, positions: set[int], keywords: set[str]) -> Self:
         bits = sum({1 << min(position, 63) for position in positions})
         return cls(bits, tuple(map(sys.intern, sorted(keywords))))
 

@@ -9,7 +9,9 @@ import functools
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
+
+from typing_extensions import ParamSpec
 
 from safetensorops._compat import dynamo
 from safetensorops._findings import Finding, context, settings
@@ -17,13 +19,14 @@ from safetensorops._findings.context import Scope
 from safetensorops._findings.settings import Options, Policy
 from safetensorops._runtime import activation
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @overload
 def guard(
-    policy: Function, /, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
-) -> Function: ...
+    policy: Callable[Arguments, Result], /, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
+) -> Callable[Arguments, Result]: ...
 @overload
 def guard(
     policy: Policy | None = None, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
@@ -66,7 +69,7 @@ class Guarding:
             _leave_one_of(self._entered)
 
     @dynamo.skipped
-    def __call__(self, function: Function) -> Function:
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return function if dynamo.is_dynamo_tracing() else _decorate(function, self._options)
 
 
@@ -124,9 +127,9 @@ class _Resumption:
 
 
 @dynamo.skipped_with_callees
-def _decorate(function: Function, options: Options) -> Function:
+def _decorate(function: Any, options: Options) -> Any:
     if isinstance(function, (staticmethod, classmethod)):
-        return cast(Function, type(function)(_decorate(function.__func__, options)))
+        return type(function)(_decorate(function.__func__, options))
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"guard decorates functions and methods, not {function!r}")
     if inspect.isgeneratorfunction(function):
@@ -141,7 +144,7 @@ def _decorate(function: Function, options: Options) -> Function:
     # The attributes of a callable object, such as a Module, are not the wrapper's to copy.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
     guarded = functools.update_wrapper(dynamo.skipped(wrap(function, options)), function, updated=updated)
-    return cast(Function, guarded)
+    return guarded
 
 
 def _wrap_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
