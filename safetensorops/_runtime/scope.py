@@ -143,8 +143,7 @@ def _decorate(function: Any, options: Options) -> Any:
     dynamo.skip_as_soon_as_possible()
     # The attributes of a callable object, such as a Module, are not the wrapper's to copy.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
-    guarded = functools.update_wrapper(dynamo.skipped(wrap(function, options)), function, updated=updated)
-    return guarded
+    return functools.update_wrapper(dynamo.skipped(wrap(function, options)), function, updated=updated)
 
 
 def _wrap_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
