@@ -18,7 +18,7 @@ from tests import routes
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="triggers need the native core")
 
-DRAWS = 100
+DRAWS = 200
 INTEGERS = (torch.int32, torch.int64)
 
 
@@ -177,7 +177,7 @@ def would_object(rule, guard, schema, arguments):
 
 @pytest.mark.parametrize(("rule", "guard"), TRIGGERED)
 def test_trigger_fires_whenever_its_check_would_object(rule, guard):
-    rng, objections = random.Random(0), 0
+    rng, objections, missed = random.Random(0), 0, []
     draw = SAMPLERS.get(guard.check.__name__) or SAMPLERS[str(guard.targets[0])]
     overloads = [
         (schema, routes.eager_routes(schema))
@@ -197,5 +197,6 @@ def test_trigger_fires_whenever_its_check_would_object(rule, guard):
                     with suppress(safetensorops.UnsafeOperationError), routes.Stop():
                         with suppress(routes.StoppedError):
                             route(arguments)
-                        pytest.fail(f"{name} let {arguments} through")
+                        missed.append((name, arguments))
+    assert not missed, missed[0]
     assert objections >= 5, "the draws hardly reach the hazard"

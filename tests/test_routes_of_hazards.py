@@ -35,9 +35,10 @@ class PassOn(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def hazards():
+def hazards(strict):
     for case in all_cases():
         is_active = case.kind in ("refused", "repaired") and case.needs and not engine.why_inactive(case.rules[0])
+        is_active = is_active and (strict or not engine.RULES[case.rules[0]].strict)
         if is_active and any(guard.is_precondition for guard in engine.RULES[case.rules[0]].guards):
             yield case
 
@@ -75,7 +76,8 @@ def eager(objection):
 
 def torchscript(objection):
     is_plain = not any(isinstance(value, torch.ScriptObject) for value in objection.call.arguments.values())
-    if is_plain and not WITHOUT_A_LEAF.match(objection.call.operator):
+    divides_heads = objection.call.arguments.get("enable_gqa")  # in the composite, before any leaf
+    if is_plain and not divides_heads and not WITHOUT_A_LEAF.match(objection.call.operator):
         yield "TorchScript", partial(routes.scripted, objection.call.schema), not objection.is_repair
 
 
@@ -90,7 +92,7 @@ def replay(routes_for, progress, every_case):
     torch.set_num_threads(1)
     safetensorops.install(strict=routes_for is torchscript)
     faults, seen, stopped, usual_engine = [], set(), set(), torch.backends.quantized.engine
-    for case in hazards():
+    for case in hazards(strict=routes_for is torchscript):
         progress.write_text("\n".join([*faults, str(case)]))
         torch.backends.quantized.engine = usual_engine
         if not (objection := routes.objection_to(case.function, case.rules[0])):

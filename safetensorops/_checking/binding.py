@@ -184,7 +184,7 @@ class _Shortcut:
     """Binds calls that are spelled as one that has been bound. A signature that is new each time pays for this."""
 
     def __init__(self, call: Call) -> None:
-        self._route, self._schema, self._slots = call.route, call.schema, call.slots
+        self._route, self._overload, self._slots = call.route, call.schema, call.slots
         self._defaults = {name: None if name in call.slots else value for name, value in call.arguments.items()}
         lists = (each for each in call.schema.parameters if each.type == "List[int]" and each.name in call.slots)
         self._lengths = [(each.name, each.length or 1) for each in lists if call.arguments[each.name] is not None]
@@ -202,7 +202,7 @@ class _Shortcut:
         for name, length in self._lengths:
             value = arguments[name]
             arguments[name] = tuple(value) if isinstance(value, _SEQUENCES) else (value,) * length
-        return Call(self._route, self._schema, arguments, self._slots, args, kwargs, True, True)
+        return Call(self._route, self._overload, arguments, self._slots, args, kwargs, True, True)
 
 
 class Binder:
@@ -249,14 +249,11 @@ class Binder:
         for match in (_Signature.match, _Signature.match_deprecated):
             for signature in self._signatures:
                 fit, arguments, slots = match(signature, args, kwargs)
-                if fit == _EXACT or (fit and best is None):
-                    best = signature, arguments, slots
                 if fit == _EXACT:
-                    break
-            if best is not None:
-                signature, arguments, slots = best
-                return self._call(signature, arguments, slots, args, kwargs)
-        return None
+                    return self._call(signature, arguments, slots, args, kwargs)
+                if fit and best is None:
+                    best = signature, arguments, slots
+        return None if best is None else self._call(best[0], best[1], best[2], args, kwargs)
 
     def _call(
         self,

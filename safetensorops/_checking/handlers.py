@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from torch import Tensor
+
 from safetensorops._checking import containment, preconditions
 from safetensorops._checking.binding import Binder
 from safetensorops._checking.call import Call
@@ -67,7 +69,8 @@ def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], ending: Any = None, snapshot: Any = None) -> Any:
         if (call := binder.bind(args, kwargs)) is None:
-            return _unbound(rule, guard, binder.route.path)
+            is_traced = any(map(_stands_for_a_tensor, (*args, *kwargs.values())))
+            return None if is_traced else _unbound(rule, guard, binder.route.path)
         if id(call.schema) not in overloads:
             answer = None
         elif guard.is_precondition:
@@ -80,6 +83,11 @@ def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
 
     memory = Memory.WITH_FLOATS if any(map(parameters.may_see_floats, schemas)) else Memory.WITHOUT_FLOATS
     return _handler(rule, guard, check)._replace(trigger=trigger, memory=memory if guard.remembers else Memory.NONE)
+
+
+def _stands_for_a_tensor(value: object) -> bool:
+    """As a proxy of torch.fx does. Torch hands such a call over without parsing it."""
+    return hasattr(type(value), "__torch_function__") and not isinstance(value, Tensor)
 
 
 def _is_described_by_signature(call: Call) -> bool:

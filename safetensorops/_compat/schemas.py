@@ -61,13 +61,19 @@ def without_schemas() -> str | None:
     return private.lacking("torch._C._jit_get_schemas_for_operator", "torch._C.parse_schema")
 
 
+_ALSO_METHODS = ("aten::size", "aten::stride")  # whose overloads without a dimension only TorchScript declares
+
+
 def schemas_of(operator: str, overload: str | None = None) -> list[Schema]:
     """Those that are defined by now. TorchScript's own overloads, which are for numbers and lists, are left out."""
     return [
         _convert(found)
         for found in _schemas_for(operator)
         if overload in (None, found.overload_name)
-        and _is_in_dispatcher(f"{operator}.{found.overload_name}" if found.overload_name else operator)
+        and (
+            operator in _ALSO_METHODS
+            or _is_in_dispatcher(f"{operator}.{found.overload_name}" if found.overload_name else operator)
+        )
     ]
 
 

@@ -51,7 +51,7 @@ def fail(*_):
 
 
 PATHS_THROUGH_A_HOOK = {
-    "unfired": [handler(fail, when=given(keyword="absent"))],
+    "unfired": [handler(fail, when=given("absent"))],
     "replacing": [handler(replace), handler(replace), handler(ignore, Stage.AFTER, outcome=Outcome.RESHAPED)],
     "refusing": [handler(replace), handler(ignore, Stage.FAILED), handler(refuse)],
     "raising afterwards": [handler(replace), handler(fail, Stage.AFTER)],

@@ -36,7 +36,7 @@ def test_doctor_tries_every_rule(tmp_path):
         expected = (
             "inactive: ."
             if engine.why_inactive(name)
-            else rf"{expected}( in part)?: ([1-9][\d,]* hooks? fired|it widens)"
+            else rf"{expected}( in part)?: ([1-9][\d,]* hooks? fired|it widens|its operators are not loaded)"
         )
         assert re.match(expected, state_of(name, ended.stdout)), name
     assert not list(tmp_path.iterdir())

@@ -94,6 +94,7 @@ def test_wheel_built_from_the_sdist(environment, source, tmp_path):
     assert not list(environment.site.glob("safetensorops*"))
 
 
+@pytest.mark.slow
 def test_git_url(environment, source):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
@@ -102,6 +103,7 @@ def test_git_url(environment, source):
     environment.check_guards(native=True, inside=environment.site)
 
 
+@pytest.mark.slow
 def test_editable_install_and_the_hook_that_outlives_it(environment, source):
     environment.install("--editable", source)
     environment.check_guards(native=True, inside=source)

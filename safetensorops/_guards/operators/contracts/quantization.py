@@ -105,7 +105,7 @@ contract(
 )
 contract(
     "fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper",
-    written_flat("running_min running_max"),
+    only_if(lambda per_row_fake_quant: per_row_fake_quant, written_flat("running_min running_max")),
     when=is_true("per_row_fake_quant"),
 )
 

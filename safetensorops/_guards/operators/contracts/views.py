@@ -13,6 +13,7 @@ from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.clauses import (
     clause,
     contract,
+    only_if,
     shaped,
 )
 from safetensorops._guards.operators.contracts.rules import (
@@ -45,7 +46,11 @@ def _fits_storage(self: Tensor, size: tuple[int, ...], stride: tuple[int, ...], 
 
 
 contract("_reshape_alias _reshape_alias_copy", _fits_storage)
-contract("as_strided_", _fits_storage, when=outside("stride", 0, INT32_MAX))
+contract(
+    "as_strided_",  # torch's own check holds until the arithmetic overflows
+    only_if(lambda stride: not all(0 <= each <= INT32_MAX for each in stride), _fits_storage),
+    when=outside("stride", 0, INT32_MAX),
+)
 
 
 @clause(OPERAND_SHAPES)
