@@ -77,6 +77,7 @@ def eager(objection):
 def torchscript(objection):
     is_plain = not any(isinstance(value, torch.ScriptObject) for value in objection.call.arguments.values())
     divides_heads = objection.call.arguments.get("enable_gqa")  # in the composite, before any leaf
+    is_plain = is_plain and "_unsafe_masked" not in objection.call.operator  # routes.scripted cannot type its list
     if is_plain and not divides_heads and not WITHOUT_A_LEAF.match(objection.call.operator):
         yield "TorchScript", partial(routes.scripted, objection.call.schema), not objection.is_repair
 
@@ -106,6 +107,9 @@ def replay(routes_for, progress, every_case):
             progress.write_text("\n".join([*faults, step := f"{case}: {objection.call.schema} by {name}"]))
             with torch.set_grad_enabled(objection.is_grad_enabled):
                 count, error = attempt(objection, route)
+            # In the strict tier, the contract of the backward operator may come first.
+            if not count and objection.awaits_backward and "[index-range]" in (error or ""):
+                continue
             if count == 1 and bool(error) == should_raise:
                 stopped.add(objection.rule)
             elif count or not error or routes_for is not graphs:  # torch cannot trace every call

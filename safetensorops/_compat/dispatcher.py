@@ -6,6 +6,7 @@ They sit at BackendSelect, which every call passes just before its backend's ker
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
@@ -92,8 +93,9 @@ _registered: set[Kernel] = set()
 
 
 def activate(kernels: Collection[Kernel]) -> None:
-    """Have exactly these in the dispatcher."""
-    for kernel in _registered.difference(kernels):
+    """Have these in the dispatcher, and no others unless a thread may be calling them."""
+    # The dispatcher takes no lock for a call, and one that meets a removal half done fails an internal assertion.
+    for kernel in _registered.difference(kernels) if threading.active_count() == 1 else ():
         kernel.deregister()
         _registered.discard(kernel)
     for kernel in kernels:
