@@ -196,11 +196,12 @@ def for_the_core() -> tuple[Any, ...]:
     numpy = sys.modules.get("numpy")
     value_types = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Generator)
     numbers = () if numpy is None else (numpy.int64, numpy.int32, numpy.float32, numpy.bool_)
+    key_sets = tuple(filter(None, [getattr(torch, "DispatchKeySet", None)]))  # the first argument of a kernel
     tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
     with unobserved():
         itemsizes = _itemsizes(offsets()["dtype"])
     types = tensor_type, Tensor, torch.nn.Parameter, torch.UntypedStorage
-    return *types, value_types + numbers, numpy and numpy.ndarray, itemsizes, offsets()
+    return *types, value_types + numbers + key_sets, numpy and numpy.ndarray, itemsizes, offsets()
 
 
 def dtype_names() -> dict[int, str]:

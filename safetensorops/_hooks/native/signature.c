@@ -89,7 +89,11 @@ static bool add(Signature *signature, PyObject *value, int depth)
         return depth < DEEPEST_LIST && add(signature, slice->start, depth + 1) && add(signature, slice->stop, depth + 1)
                && add(signature, slice->step, depth + 1);
     }
-    return (type == &PyUnicode_Type || is_value_type(type)) && add_hash(signature, value);
+    if (type != &PyUnicode_Type && !is_value_type(type)) {
+        return false;
+    }
+    /* A listed type without a hash counts by its type alone: no check sees such a value. */
+    return type->tp_hash == PyObject_HashNotImplemented || add_hash(signature, value);
 }
 
 void *signature_of(const Call *call, bool with_floats)
