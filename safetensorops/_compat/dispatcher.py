@@ -6,6 +6,7 @@ They sit at BackendSelect, which every call passes just before its backend's ker
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
@@ -92,10 +93,19 @@ class Kernel:
 _registered: set[Kernel] = set()
 
 
+def _may_another_thread_dispatch() -> bool:
+    """One that is in the standard library is waiting, and cannot start an operator without the GIL."""
+    frames, own = sys._current_frames(), threading.get_ident()
+    others = (frames[each.ident] for each in threading.enumerate() if each.ident != own and each.ident in frames)
+    return any(each.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names for each in others)
+
+
 def activate(kernels: Collection[Kernel]) -> None:
     """Have these in the dispatcher, and no others unless a thread may be calling them."""
-    # The dispatcher takes no lock for a call, and one that meets a removal half done fails an internal assertion.
-    for kernel in _registered.difference(kernels) if threading.active_count() == 1 else ():
+    for kernel in _registered.difference(kernels):
+        # The dispatcher takes no lock for a call, and one that meets a removal half done fails an internal assertion.
+        if _may_another_thread_dispatch():
+            break
         kernel.deregister()
         _registered.discard(kernel)
     for kernel in kernels:
