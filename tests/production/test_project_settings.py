@@ -13,6 +13,7 @@ import safetensorops
 from safetensorops import UnsafeOperationError, _startup
 from safetensorops._findings import context, project, reporting
 from safetensorops._findings.ignores import Ignores
+from tests.core.support import needs_native
 from tests.isolation import python
 from tests.production.programs import command, imported, write
 
@@ -220,6 +221,7 @@ PLUGIN = """
 """
 
 
+@needs_native
 def test_plugins_rule_obeys_the_file(tmp_path):
     table = '[tool.safetensorops]\nplugins = ["shop_checks"]\nrules = { "shop/pair-sizes" = "log" }'
     write(tmp_path / "pyproject.toml", table)
