@@ -65,6 +65,7 @@ def test_fingerprint_tells_single_bits_apart():
     assert len({fingerprint({"key": [torch.tensor(value)]}) for value in values}) == len(values)
 
 
+@pytest.mark.slow
 def test_torchs_own_samples_of_the_most_guarded_operations():
     ended = python("-m", "tests.opinfo", "--samples=6", "-k", "[pP]ool2d|^(resize_|resize_as_|to|add|div|cat)$")
     assert ended.returncode == 0, ended.stdout + ended.stderr

@@ -113,6 +113,7 @@ def test_editable_install_and_the_hook_that_outlives_it(environment, source):
     assert (environment.site / "safetensorops.pth").exists() and ended.stderr == ""
 
 
+@pytest.mark.slow
 def test_without_a_compiler(environment, source):
     environment.install(source, CC=str(source / "no-such-compiler"))
     ended = environment.check_guards(native=False, inside=environment.site)
