@@ -53,7 +53,7 @@ def test_hazard_is_stopped(case):
         assert ending.outcome == "ok", ending.detail
 
 
-@pytest.mark.parametrize("tier", ["default", "strict"])
+@pytest.mark.parametrize("tier", ["default", pytest.param("strict", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", LOOKALIKES, ids=str)
 def test_lookalike_is_left_alone(case, tier):
     skip_unless_runnable(case)
