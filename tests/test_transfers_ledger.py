@@ -520,7 +520,7 @@ def test_exit_waits_for_copies_unless_the_program_has_failed(ending, status, out
 def test_fake_tensors_of_an_absent_device_are_passed_over():
     safetensorops.install(strict=True)
     with torch._subclasses.FakeTensorMode(), mock.patch.object(stream_order, "FOLLOWED_ON_ONE_STREAM", 10**9):
-        stream_order._resting.discard(id(stream_order._resting))
+        stream_order._resting.set(False)
         fake = torch.empty(3, device="xpu")
         assert torch.ops.aten.neg.out(fake, out=fake).is_xpu
 

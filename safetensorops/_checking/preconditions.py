@@ -20,11 +20,11 @@ from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import places
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks import AddressSet
-from safetensorops._hooks.triggers import Trigger, nonempty, on_device
+from safetensorops._hooks.flag import Flag
+from safetensorops._hooks.triggers import Trigger, on_device
 
-SEEING_CPP = AddressSet()
-"""Has a member, for triggers to see, while `cpp-callers` is on."""
+SEEING_CPP = Flag()
+"""Set while `cpp-callers` is on."""
 
 CPP_CALLERS = Rule(
     "cpp-callers",
@@ -35,7 +35,7 @@ CPP_CALLERS = Rule(
     remedy="see the rule that the finding names",
     strict=True,
     unsupported=dispatcher.without_kernels,
-    on_switch=lambda is_on: (SEEING_CPP.add if is_on else SEEING_CPP.discard)(id(SEEING_CPP)),
+    on_switch=SEEING_CPP.set,
 )
 
 _told_while_tracing: set[tuple[str, object]] = set()
@@ -48,7 +48,7 @@ def trigger_of(guard: Guard) -> Trigger:
     if not guard.reads_values:
         return guard.when
     is_remote = on_device() if guard.reads_values is True else on_device(*guard.reads_values)
-    return (~is_remote & guard.when) | (nonempty(READING_DEVICES) & is_remote)
+    return (~is_remote & guard.when) | (READING_DEVICES.when_set & is_remote)
 
 
 def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:

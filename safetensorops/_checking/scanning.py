@@ -17,16 +17,12 @@ from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks import AddressSet
+from safetensorops._hooks.flag import Flag
 
 Result = TypeVar("Result")
 
-READING_DEVICES = AddressSet()
-"""Has a member, for triggers to see, while `device-values` is on."""
-
-
-def _tell_triggers(is_on: bool) -> None:
-    (READING_DEVICES.add if is_on else READING_DEVICES.discard)(id(READING_DEVICES))
+READING_DEVICES = Flag()
+"""Set while `device-values` is on."""
 
 
 DEVICE_VALUES = Rule(
@@ -36,7 +32,7 @@ DEVICE_VALUES = Rule(
     "on a device waits for all the work that is queued there. This rule applies the same checks on devices.",
     remedy="correct the values before the call",
     strict=True,
-    on_switch=_tell_triggers,
+    on_switch=READING_DEVICES.set,
 )
 
 UNREADABLE: list[Callable[[Tensor], object]] = []

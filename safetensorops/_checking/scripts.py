@@ -12,12 +12,12 @@ from safetensorops import _hooks
 from safetensorops._checking.preconditions import CPP_CALLERS, SEEING_CPP
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import dispatcher
-from safetensorops._hooks.triggers import Trigger, nonempty
+from safetensorops._hooks.triggers import Trigger
 
 
 def follow_into_scripts(rule: Rule, when: Trigger) -> None:
     """`when` is tried on the arguments of the script, and so should name ANY_ARGUMENT."""
-    rule.before(*dispatcher.SCRIPT_CALLS, when=nonempty(SEEING_CPP) & when, by_release=True)(_show_operators)
+    rule.before(*dispatcher.SCRIPT_CALLS, when=SEEING_CPP.when_set & when, by_release=True)(_show_operators)
 
 
 def _show_operators(*_: Any, **__: Any) -> None:

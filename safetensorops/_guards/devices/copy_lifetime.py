@@ -17,7 +17,7 @@ from safetensorops._compat.parts import parts_of
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.accesses import COLLECTIVES, CONVERSIONS, COPIES
 from safetensorops._guards.devices.homes import HOMES, LIKE_FACTORIES, MAY_ALLOCATE, MODELLED_ON_DEVICE, new_memory
-from safetensorops._guards.devices.ledger import BUSY, LEDGER, in_flight
+from safetensorops._guards.devices.ledger import BUSY, LEDGER, UNTIL_IDLE, in_flight
 from safetensorops._guards.devices.tracking import track
 from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation
 from safetensorops._hooks.copies import Exemption, Recipe
@@ -96,11 +96,10 @@ def track_storage_copy(_: Any, destination: UntypedStorage, /, src: Any, non_blo
 
 # freed-in-flight: which stream device memory belongs to
 
-_UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "by_release": True}
 _WATCHING = nonempty(HOMES.watched_threads)
 
 
-@FREED_IN_FLIGHT.after(*streams.SWITCHES, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.SWITCHES, **UNTIL_IDLE)
 def notice_switch(*_: Any, **__: Any) -> None:
     HOMES.note_switch(streams.current_stream())
 
@@ -127,62 +126,62 @@ _READBACKS = [*map(Operator, transfers.READBACKS)]
 _ALLOCATIONS = aten("cat clone empty full ones pin_memory rand randn stack zeros")
 
 
-@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_UNSEALED, without_native=True, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.before(*streams.SWITCHES, transfers.BARRIER, when=_UNSEALED, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_UNSEALED, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.SWITCHES, transfers.BARRIER, when=_UNSEALED, **UNTIL_IDLE)
 def seal(*_: Any, **__: Any) -> None:
     LEDGER.seal()
 
 
 # An event that was recorded after these would also stand for later work, which may in turn wait for another rank.
-@FREED_IN_FLIGHT.before(*COLLECTIVES, when=_UNSEALED, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*COLLECTIVES, when=_UNSEALED, **UNTIL_IDLE)
 @FREED_IN_FLIGHT.before(
-    *_READBACKS, *map(Operator, transfers.SIZED_BY_VALUES), when=_UNSEALED & on_device(), **_UNTIL_IDLE
+    *_READBACKS, *map(Operator, transfers.SIZED_BY_VALUES), when=_UNSEALED & on_device(), **UNTIL_IDLE
 )
-@FREED_IN_FLIGHT.before(*aten("__getitem__"), when=_UNSEALED & on_device("index"), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*aten("__getitem__"), when=_UNSEALED & on_device("index"), **UNTIL_IDLE)
 @FREED_IN_FLIGHT.before(
     *CONVERSIONS,
     *COPIES,
     *aten("__setitem__ as_tensor new_tensor"),
     when=_UNSEALED & ~_NON_BLOCKING & (on_device("self", "src", "other", "value") | _NAMES_DEVICE | ~given("dtype")),
-    **_UNTIL_IDLE,
+    **UNTIL_IDLE,
 )
 def seal_before_blocking() -> None:
     LEDGER.seal()
 
 
-@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=BUSY, without_native=True, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=BUSY, without_native=True, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.after("torch.Tensor.cpu", when=BUSY & on_device(), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=BUSY, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=BUSY, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.after("torch.Tensor.cpu", when=BUSY & on_device(), **UNTIL_IDLE)
 def release(*_: Any, **__: Any) -> None:
     LEDGER.release_finished()
 
 
-@FREED_IN_FLIGHT.after(*_READBACKS, when=BUSY & on_device(), **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.after(*COPIES, when=BUSY & ~_NON_BLOCKING & on_device("src") & ~on_device("self"), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*_READBACKS, when=BUSY & on_device(), **UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*COPIES, when=BUSY & ~_NON_BLOCKING & on_device("src") & ~on_device("self"), **UNTIL_IDLE)
 @FREED_IN_FLIGHT.after(
     *CONVERSIONS,
     when=BUSY & ~_NON_BLOCKING & on_device("self") & _NAMES_DEVICE,
     outcome=Outcome.NOT_SELF,
-    **_UNTIL_IDLE,
+    **UNTIL_IDLE,
 )
 def release_after_readback() -> None:
     LEDGER.release_finished()
 
 
-@FREED_IN_FLIGHT.before(*_ALLOCATIONS, *LIKE_FACTORIES, when=nonempty(LEDGER.large), **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*_ALLOCATIONS, *LIKE_FACTORIES, when=nonempty(LEDGER.large), **UNTIL_IDLE)
 def make_room() -> None:
     LEDGER.make_room()
 
 
-@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, without_native=True, **UNTIL_IDLE)
 def begin_capture(graph: object, /, *_: Any, **__: Any) -> Followup | None:
     if not LEDGER.begin_capture(graph):
         return None
     return Followup(failed=lambda _: LEDGER.end_capture(graph))
 
 
-@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, without_native=True, **_UNTIL_IDLE)
-@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, without_native=True, **_UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, without_native=True, **UNTIL_IDLE)
 def end_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
     LEDGER.end_capture(graph)
 
@@ -190,18 +189,18 @@ def end_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
 # moved-in-flight
 
 
-@before_reallocation(MOVED_IN_FLIGHT, in_flight, without_native=True, **_UNTIL_IDLE)
+@before_reallocation(MOVED_IN_FLIGHT, in_flight, without_native=True, **UNTIL_IDLE)
 def wait_before_reallocation(reallocation: Reallocation) -> None:
     wait_before_storage_move(reallocation.storage)
 
 
-@MOVED_IN_FLIGHT.before(*transfers.STORAGE_MOVES, when=in_flight("storage"), **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(*transfers.STORAGE_MOVES, when=in_flight("storage"), **UNTIL_IDLE)
 def wait_before_storage_move(storage: UntypedStorage, /, *_: Any, **__: Any) -> None:
     if not storages.is_shared_host_memory(storage):
         _wait_before_move(storage)
 
 
-@MOVED_IN_FLIGHT.before(EVERY_OPERATOR, when=in_flight(OUT), **_UNTIL_IDLE)
+@MOVED_IN_FLIGHT.before(EVERY_OPERATOR, when=in_flight(OUT), **UNTIL_IDLE)
 def wait_before_out(call: Call, /) -> None:
     # An empty `out` is there to be resized. While another rule is on, it is that one which reports a write.
     for tensor in call.outs:

@@ -12,14 +12,14 @@ from torch import Tensor
 from safetensorops._checking.call import Call
 from safetensorops._checking.integers import as_integer
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks import AddressSet
 from safetensorops._hooks.bounds import NOTED, indices_beyond, labels_beyond, positions_beyond, subscripts_beyond
+from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import Trigger, nonempty, on_device
 
-HAS_DEVICES = AddressSet()
-"""Has a member once a device may be in use. Until then brackets need not be looked at."""
+HAS_DEVICES = Flag()
+"""Set once a device may be in use. Until then brackets need not be looked at."""
 
-_IS_ON_DEVICE = (nonempty(HAS_DEVICES) | nonempty(NOTED)) & on_device("self")
+_IS_ON_DEVICE = (HAS_DEVICES.when_set | nonempty(NOTED)) & on_device("self")
 _IGNORE_INDEX = -100
 _MASKS = (torch.bool, torch.uint8)
 _INDICES = (torch.int32, torch.int64)

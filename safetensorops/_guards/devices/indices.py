@@ -48,7 +48,7 @@ DEVICE_INDICES = Rule(
 
 @DEVICE_INDICES.before(*startups.STARTUPS, by_release=True)
 def note_startup(*_: Any, **__: Any) -> None:
-    HAS_DEVICES.add(id(HAS_DEVICES))
+    HAS_DEVICES.set(True)
 
 
 # Following the values

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from safetensorops import _hooks
 from safetensorops._checking import causes
 from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
@@ -16,7 +15,7 @@ from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.devices.accesses import COLLECTIVES, CONVERSIONS, COPIES, Access, accesses, touches_part
 from safetensorops._guards.devices.clocks import CLOCKS
 from safetensorops._guards.devices.homes import HOMES, LIKE_FACTORIES, MAY_ALLOCATE, MODELLED_ON_DEVICE, new_memory
-from safetensorops._guards.devices.ledger import BUSY, LEDGER, arriving, in_flight
+from safetensorops._guards.devices.ledger import BUSY, LEDGER, UNTIL_IDLE, arriving, in_flight
 from safetensorops._guards.devices.ledger.book import BATCH_BYTES
 from safetensorops._guards.devices.ledger.records import (
     COPIED_FROM,
@@ -26,6 +25,7 @@ from safetensorops._guards.devices.ledger.records import (
     Use,
     span_of,
 )
+from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, on_device, watched_on_device
 
@@ -59,7 +59,6 @@ UNORDERED_KERNEL = Rule(
 )
 
 _SWITCHED = nonempty(HOMES.switched)
-_ALWAYS_SEEN: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "by_release": True}  # a missed wait would look a fault
 
 
 # The order that the program makes. A call that is noted before it fails costs a repair, never a false finding.
@@ -70,36 +69,36 @@ def _key_or_current(stream: Stream | None) -> streams.StreamKey | None:
     return key_of(stream) if hasattr(stream, "stream_id") else None
 
 
-@UNORDERED_COPY.before(*streams.EVENT_RECORDS, when=BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(*streams.EVENT_RECORDS, when=BUSY, **UNTIL_IDLE)
 def note_record(event: Event, /, stream: Stream | None = None) -> None:
     if (key := _key_or_current(stream)) is not None:
         CLOCKS.record(event, key)
 
 
-@UNORDERED_COPY.after(streams.RECORD_EVENT, when=BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.after(streams.RECORD_EVENT, when=BUSY, **UNTIL_IDLE)
 def note_record_event(recorded: Event, stream: Stream, /, *_: Any, **__: Any) -> None:
     note_record(recorded, stream)
 
 
-@UNORDERED_COPY.before(*streams.EVENT_WAITS, when=BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(*streams.EVENT_WAITS, when=BUSY, **UNTIL_IDLE)
 def note_wait(event: Event, /, stream: Stream | None = None) -> None:
     if (key := _key_or_current(stream)) is not None:
         CLOCKS.wait_event(key, event)
 
 
-@UNORDERED_COPY.before(streams.WAIT_EVENT, when=BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(streams.WAIT_EVENT, when=BUSY, **UNTIL_IDLE)
 def note_wait_event(stream: Stream, event: Event, /) -> None:
     note_wait(event, stream)
 
 
-@UNORDERED_COPY.before(streams.WAIT_STREAM, when=BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(streams.WAIT_STREAM, when=BUSY, **UNTIL_IDLE)
 def note_wait_stream(stream: Stream, other: Stream, /) -> None:
     if (key := _key_or_current(other)) is not None:
         CLOCKS.advance(key_of(stream), CLOCKS.of(key))
 
 
-@UNORDERED_COPY.after(*CONVERSIONS, when=_SWITCHED & BUSY & on_device("self"), outcome=Outcome.NOT_SELF, **_ALWAYS_SEEN)
-@UNORDERED_COPY.after(*COPIES, when=_SWITCHED & BUSY & on_device("self") & on_device("src"), **_ALWAYS_SEEN)
+@UNORDERED_COPY.after(*CONVERSIONS, when=_SWITCHED & BUSY & on_device("self"), outcome=Outcome.NOT_SELF, **UNTIL_IDLE)
+@UNORDERED_COPY.after(*COPIES, when=_SWITCHED & BUSY & on_device("self") & on_device("src"), **UNTIL_IDLE)
 def note_copy_between_devices(call: Call, result: Any, /) -> None:
     tensors = tensors_in([call["self"], call.arguments.get("src"), result])
     _join({backend_of(tensor.device) for tensor in tensors if is_real(tensor)})
@@ -115,25 +114,25 @@ def _join(backends: set[Backend | None]) -> None:
 # The order that torch may make in C++
 
 
-@UNORDERED_COPY.before(*streams.SWITCHES, when=~_SWITCHED & BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(*streams.SWITCHES, when=~_SWITCHED & BUSY, **UNTIL_IDLE)
 def note_first_switch(*_: Any, **__: Any) -> None:
     _doubt_all()
 
 
-@UNORDERED_COPY.after(*streams.SWITCHES, **_ALWAYS_SEEN)
+@UNORDERED_COPY.after(*streams.SWITCHES, **UNTIL_IDLE)
 def note_switch(*_: Any, **__: Any) -> None:
     if (key := _key_or_current(None)) is not None:
         CLOCKS.note_switch(key)
 
 
-@UNORDERED_COPY.before(*COLLECTIVES, transfers.BARRIER, when=_SWITCHED & BUSY, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(*COLLECTIVES, transfers.BARRIER, when=_SWITCHED & BUSY, **UNTIL_IDLE)
 def note_collective(*_: Any, **__: Any) -> None:
     """Its own stream follows this one, and whoever waits for it, or for a later collective, follows that."""
     CLOCKS.doubt(filter(None, [_key_or_current(None)]))
 
 
-@UNORDERED_COPY.before(streams.BACKWARD, when=_SWITCHED & BUSY, **_ALWAYS_SEEN)
-@UNORDERED_COPY.after(streams.BACKWARD, when=_SWITCHED, **_ALWAYS_SEEN)
+@UNORDERED_COPY.before(streams.BACKWARD, when=_SWITCHED & BUSY, **UNTIL_IDLE)
+@UNORDERED_COPY.after(streams.BACKWARD, when=_SWITCHED, **UNTIL_IDLE)
 def note_backward(*_: Any, **__: Any) -> None:
     CLOCKS.doubt_for_backward()
 
@@ -210,22 +209,22 @@ FOLLOWED_ON_ONE_STREAM = 1000
 """After so many calls without a switch of streams, kernels are not followed until there is one."""
 
 _calls = itertools.count()
-_resting = _hooks.AddressSet()
+_resting = Flag()
 
 
-@UNORDERED_KERNEL.before(*streams.SWITCHES, when=nonempty(_resting), by_release=True)
+@UNORDERED_KERNEL.before(*streams.SWITCHES, when=_resting.when_set, by_release=True)
 def catch_up_with_kernels(*_: Any, **__: Any) -> None:
     if (stream := streams.current_stream()) is not None and LEDGER.may_ask() and not streams.is_capturing(stream):
         with tolerating(RuntimeError):
             stream.synchronize()
-    _resting.discard(id(_resting))
+    _resting.set(False)
 
 
-@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~nonempty(_resting) & MAY_ALLOCATE, goes_first=True)
-@UNORDERED_KERNEL.before(*LIKE_FACTORIES, when=~nonempty(_resting) & MODELLED_ON_DEVICE)
+@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~_resting.when_set & MAY_ALLOCATE, goes_first=True)
+@UNORDERED_KERNEL.before(*LIKE_FACTORIES, when=~_resting.when_set & MODELLED_ON_DEVICE)
 def follow_kernel(call: Call, /) -> Followup | None:
     if not HOMES.switched and next(_calls) >= FOLLOWED_ON_ONE_STREAM:
-        _resting.add(id(_resting))
+        _resting.set(True)
     if LEDGER.captures:
         return None
     touched, find_new = accesses(call), new_memory(call.tensors())

@@ -17,8 +17,8 @@ from safetensorops._compat import callables, dlpack, layout, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.memory import lenders
-from safetensorops._hooks import AddressSet
-from safetensorops._hooks.triggers import is_instance, lost_its_buffer, nonempty, without_allocator
+from safetensorops._hooks.flag import Flag
+from safetensorops._hooks.triggers import is_instance, lost_its_buffer, without_allocator
 
 _REMEDY = "clone() the tensor while its source is intact, or drop it before the source is closed or resized"
 
@@ -51,25 +51,25 @@ REVERSED_IMPORT = Rule(
 
 
 _pins: Watchlist[object] = Watchlist()
-_USES_BUFFERS = AddressSet()
-"""Has a member once the program has made a tensor from a buffer. Until then no operand needs to be looked at."""
+_USES_BUFFERS = Flag()
+"""Set once the program has made a tensor from a buffer. Until then no operand needs to be looked at."""
 
 follow_into_scripts(BORROWED_MEMORY, lost_its_buffer())
 BORROWED_MEMORY.notes(*lenders.BUFFER_BORROWERS, by=causes.note_origin)
 
 
-@BORROWED_MEMORY.before(*lenders.BUFFER_BORROWERS, when=~nonempty(_USES_BUFFERS))
+@BORROWED_MEMORY.before(*lenders.BUFFER_BORROWERS, when=~_USES_BUFFERS.when_set)
 def start_looking(*_: Any, **__: Any) -> None:
-    _USES_BUFFERS.add(id(_USES_BUFFERS))
+    _USES_BUFFERS.set(True)
 
 
-@BORROWED_MEMORY.before(EVERY_OPERATOR, when=nonempty(_USES_BUFFERS) & lost_its_buffer())
+@BORROWED_MEMORY.before(EVERY_OPERATOR, when=_USES_BUFFERS.when_set & lost_its_buffer())
 def check_operands(call: Call, /) -> None:
     if any(map(_lost_loan, call.tensors())):
         _check_intact(call.reads + call.writes)
 
 
-@BORROWED_MEMORY.before(*callables.EXPORTS, when=nonempty(_USES_BUFFERS) & lost_its_buffer("tensor"))
+@BORROWED_MEMORY.before(*callables.EXPORTS, when=_USES_BUFFERS.when_set & lost_its_buffer("tensor"))
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     _check_intact([tensor])
 

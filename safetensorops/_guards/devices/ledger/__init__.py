@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 from functools import reduce
+from typing import Any
 
 from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._findings import settings
@@ -19,6 +20,9 @@ UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=Tru
 
 BUSY = reduce(operator.or_, (nonempty(side.counts) for side in SIDES))
 """Some work is in flight."""
+
+UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "by_release": True}
+"""For guards that outlast their rule while work is in flight: its memory is held, and a missed wait looks a fault."""
 
 
 def arriving(*arguments: Argument) -> Trigger:
