@@ -168,7 +168,9 @@ def scripted(schema, arguments):
     types = {each.name: each.type for each in schema.parameters}
     given = {name: value for name, value in arguments.items() if value is not None}
     given |= {name: float(value) for name, value in given.items() if types[name] == "float"}
-    declared = [f"{name}_: {annotation(value, 'Tensor' in types[name])}" for name, value in given.items()]
+    spelled = {name: annotation(value, "Tensor" in types[name]) for name, value in given.items()}
+    spelled |= {name: types[name] for name in given if types[name] == "List[Optional[Tensor]]"}
+    declared = [f"{name}_: {kind}" for name, kind in spelled.items()]
     args, kwargs = split(schema, {name: f"{name}_" if name in given else "None" for name in arguments})
     source = (
         f"def call({', '.join(declared)}):\n"

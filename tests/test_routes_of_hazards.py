@@ -77,7 +77,6 @@ def eager(objection):
 def torchscript(objection):
     is_plain = not any(isinstance(value, torch.ScriptObject) for value in objection.call.arguments.values())
     divides_heads = objection.call.arguments.get("enable_gqa")  # in the composite, before any leaf
-    is_plain = is_plain and "_unsafe_masked" not in objection.call.operator  # routes.scripted cannot type its list
     if is_plain and not divides_heads and not WITHOUT_A_LEAF.match(objection.call.operator):
         yield "TorchScript", partial(routes.scripted, objection.call.schema), not objection.is_repair
 
@@ -91,9 +90,10 @@ def graphs(objection):
 def replay(routes_for, progress, every_case):
     """A miss may crash, so each step is first written to `progress`."""
     torch.set_num_threads(1)
-    safetensorops.install(strict=routes_for is torchscript)
+    strict = routes_for is torchscript
+    safetensorops.install(strict=strict)
     faults, seen, stopped, usual_engine = [], set(), set(), torch.backends.quantized.engine
-    for case in hazards(strict=routes_for is torchscript):
+    for case in hazards(strict):
         progress.write_text("\n".join([*faults, str(case)]))
         torch.backends.quantized.engine = usual_engine
         if not (objection := routes.objection_to(case.function, case.rules[0])):
@@ -108,7 +108,7 @@ def replay(routes_for, progress, every_case):
             with torch.set_grad_enabled(objection.is_grad_enabled):
                 count, error = attempt(objection, route)
             # In the strict tier, the contract of the backward operator may come first.
-            if not count and objection.awaits_backward and "[index-range]" in (error or ""):
+            if strict and not count and objection.awaits_backward and "[index-range]" in (error or ""):
                 continue
             if count == 1 and bool(error) == should_raise:
                 stopped.add(objection.rule)

@@ -33,10 +33,11 @@ def test_doctor_tries_every_rule(tmp_path):
     assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
     for name in engine.RULES:
         expected = r"ready \(off in SAFETENSOROPS\)" if name == "invalid-size" else r"active \(warn\)"
+        without_hooks = "its operators are not loaded" if name.startswith("torchvision/") else "it widens"
         expected = (
             "inactive: ."
             if engine.why_inactive(name)
-            else rf"{expected}( in part)?: ([1-9][\d,]* hooks? fired|it widens|its operators are not loaded)"
+            else rf"{expected}( in part)?: ([1-9][\d,]* hooks? fired|{without_hooks})"
         )
         assert re.match(expected, state_of(name, ended.stdout)), name
     assert not list(tmp_path.iterdir())
