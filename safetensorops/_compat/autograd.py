@@ -86,6 +86,7 @@ def before_nodes(
     nodes: Iterable[Node], check: Callable[[Node], None], at_end: Callable[[Callable[[], None]], object]
 ) -> None:
     """Call `check(node)` as backward reaches each node, until what is given to `at_end` is called."""
+    current_node()  # if it is missing, that must show here, in a check, and not in the program's backward
     handles: list[Any] = []
 
     def remove() -> None:

@@ -35,7 +35,8 @@ _share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dis
 def without_kernels() -> str | None:
     if "with_keyset" not in inspect.signature(torch.library.Library.impl).parameters:
         return "this torch cannot redispatch from Python"
-    return private.lacking(
+    return schemas.without_schemas() or private.lacking(
+        "torch._C._dispatch_has_kernel",
         "torch._C._dispatch_has_kernel_for_dispatch_key",
         "torch._C._dispatch_find_schema_or_throw",
         "torch._C._dispatch_keyset_full_after",

@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetensorops._compat import layout, private, raw_memory, storage_flags
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import unintercepted, unobserved
 from safetensorops._findings.interruptions import tolerating
 
 WeakReference = StorageWeakRef
@@ -21,7 +21,7 @@ _lazy_clone = private.optional("torch._lazy_clone")
 
 
 def _objects_last() -> bool:
-    with unobserved():
+    with unintercepted():
         tensor = torch.empty(1, device="cpu")
         return tensor.untyped_storage() is tensor.untyped_storage()
 

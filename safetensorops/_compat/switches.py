@@ -65,6 +65,9 @@ _excluding, _key_set = private.needed("torch._C.ExcludeDispatchKeyGuard"), priva
 
 without_torch_function: Switch = _FUNCTIONS or _together()
 
+unintercepted = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS)
+"""Run torch ops that no mode or transform may see. It needs no private API, so it can be used during an import."""
+
 unobserved = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS, (torch.is_grad_enabled, _set_grad_enabled, False))
 """Run torch ops that no mode, transform or autograd graph may see. Reading metadata needs none of this."""
 
