@@ -65,7 +65,9 @@ def apply(rule: Rule, guard: Guard, parameters: Parameters, call: Call) -> Any:
         return ASK_AGAIN
     for tensor in tensors:
         if tensor.is_nested:
-            return ASK_AGAIN
+            if not guard.nested:
+                return ASK_AGAIN
+            is_plain = False
         if not guard.any_layout and tensor.layout is not torch.strided:
             return None if is_plain else ASK_AGAIN
     if not guard.reads_values:

@@ -124,6 +124,8 @@ class Guard:
     """The names of the tensors whose values a precondition reads, or True for all."""
     any_layout: bool = False
     """Whether a precondition also sees sparse and oneDNN tensors."""
+    nested: bool = False
+    """Whether it also sees nested tensors, whose components no signature describes."""
 
 
 def _no_reason() -> None:

@@ -64,6 +64,11 @@ def coordinates_of(tensor: Tensor) -> Tensor:
     return tensor._indices()
 
 
+def component_shapes(tensor: Tensor) -> list[tuple[int, ...]]:
+    """Those of a nested tensor of strided layout."""
+    return list(map(tuple, tensor._nested_tensor_size().tolist())) if tensor.size(0) else []
+
+
 def view_count(tensor: Tensor) -> int:
     """At most how many views have this tensor as their base."""
     return tensor._use_count() - 1 if hasattr(tensor, "_use_count") else 0

@@ -100,6 +100,43 @@ def none_for_a_tensor_is_left_to_torch():
     rejected(lambda: aten.fused_moving_avg_obs_fake_quant(vector, on, on, None, vector, vector, on, 0.1, 0, 255, -1))
 
 
+def nested(*shapes):
+    return torch.nested.nested_tensor([ones(shape) for shape in shapes])
+
+
+@refused("operand-shapes")
+def nested_gradient_of_a_sum_that_was_not_summed():
+    rows = nested((BIG // 64, 64), (3, 64))
+    aten._nested_sum_backward(rows, rows, [-1], True)
+
+
+@lookalike("operand-shapes")
+def nested_gradients_as_autograd_makes_them():
+    rows = nested((2, 3), (4, 3), (0, 3)).requires_grad_()
+    rows.sum(-1, keepdim=True).backward(nested((2, 1), (4, 1), (0, 1)))
+    holds(aten._nested_sum_backward(nested((2, 1), (4, 1), (0, 1)), rows.detach(), [-1], True).unbind()[1], ones(4, 3))
+    holds(aten._nested_select_backward(ones(2, 3), nested((2, 3), (4, 3)), 0, 0).unbind()[0], ones(2, 3))
+    holds(aten._nested_select_backward(nested((3,), (3,)), nested((1, 3), (1, 3)), 1, 0).unbind()[0], ones(1, 3))
+
+
+def packed(rows, columns):
+    return torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(ones(rows, columns), 0.1, 0, torch.qint8), None)
+
+
+@refused("operand-shapes")
+def quantized_cell_with_weights_for_one_gate():
+    weight = packed(1, 1)
+    torch.ops.quantized.quantized_gru_cell_dynamic(ones(1, 1), ones(1, 1), weight, weight, ones(1), ones(1))
+
+
+@lookalike("operand-shapes")
+def quantized_cells_with_any_bias():
+    for cell in (torch.nn.GRUCell(3, 2), torch.nn.LSTMCell(3, 2)):
+        torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(cell))(ones(4, 3))
+    unused = ones(0)
+    torch.ops.quantized.quantized_gru_cell_dynamic(ones(4, 3), ones(4, 2), packed(6, 3), packed(6, 2), unused, unused)
+
+
 # argument-range
 
 
@@ -116,6 +153,23 @@ def attention_with_no_heads():
 @refused("argument-range")
 def integer_range_with_a_step_below_one():
     aten.range.out(0, 2, 0.5, out=tensor([0]))
+
+
+@refused("argument-range")
+def nearest_pixel_at_a_vanishing_scale():
+    aten.upsample_nearest1d.default(ones(1, 1, 4, dtype=torch.uint8), [6], 1e-30)
+
+
+@refused("argument-range")
+def sparse_row_repeated_no_times():
+    aten._sparse_broadcast_to(ones(1, 3).to_sparse(), [0, 3])
+
+
+@lookalike("argument-range")
+def scales_and_repeats_at_their_edges():
+    holds(aten.upsample_nearest1d.default(tensor([[[1.0, 2]]]), [3], 1e-9), [[[1, 2, 2]]])
+    holds(aten.upsample_nearest1d.default(tensor([[[1.0, 2]]]), [1], 1e-30), [[[1]]])
+    assert aten._sparse_broadcast_to(ones(2, 3).to_sparse(), [1, 2, 3]).shape == (1, 2, 3)
 
 
 @lookalike("argument-range")
@@ -181,6 +235,14 @@ def batch_norm_with_a_column_for_its_weight():
 def concatenated_ctc_targets_from_a_column():
     scores, labels = torch.rand(6, 2, 5).log_softmax(2), tensor([[1, 4], [2, 4], [3, 4], [1, 4]])[:, 0]
     assert F.ctc_loss(scores, labels, (6, 6), (2, 2)) == F.ctc_loss(scores, labels.clone(), (6, 6), (2, 2))
+
+
+@repaired("operand-strides")
+def saved_maxima_of_a_volume_in_another_order():
+    volume = torch.rand(2, 4, 4, 4, 4)
+    pooled, where = F.adaptive_max_pool3d(volume, 2, return_indices=True)
+    reordered = where.transpose(0, 1).contiguous().transpose(0, 1)
+    holds(*(aten.adaptive_max_pool3d_backward(pooled, volume, each) for each in (reordered, where)))
 
 
 @refused("operand-strides")

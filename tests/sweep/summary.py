@@ -19,6 +19,8 @@ def complaint(name, plain, guarded):
         return BUG
     if guarded["end"] not in ("raised", "refused"):
         return None
+    if any("MemoryError" in ending.get("types", ()) for ending in (plain, guarded)):
+        return None  # the sweep's own cap, which an earlier call in the same child may have used up
     if plain["end"] == "ok":
         is_recorded = re.fullmatch(r"recorded \d+", name)
         return FALSE_REFUSAL if is_recorded or guarded.get("rule") not in SETTLED else None

@@ -72,7 +72,9 @@ def check_bags(
 ) -> Fault | None:
     if mode == _MAX_MODE and indices.is_cpu and indices.dim() > 1 and indices.numel() > indices.size(0):
         return Fault(f"offsets need a vector of indices, not {tuple(indices.shape)}", remedy="flatten the indices")
-    if offsets.numel() != bool(include_last_offset) or not (weight.is_cpu and indices.numel() and weight.numel()):
+    if offsets.numel() != bool(include_last_offset) or not (weight.is_cpu and indices.numel()):
+        return None
+    if not weight.numel() and mode != _MAX_MODE:
         return None
     # The fast kernel goes bag by bag, and so does nothing. The others go index by index.
     is_packed = all(each.stride()[-1:] == (1,) for each in (weight, per_sample_weights) if each is not None)

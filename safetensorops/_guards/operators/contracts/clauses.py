@@ -15,7 +15,6 @@ from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE, INDEX_RANGE, OPERAND_SHAPES, OPERAND_STRIDES
-from safetensorops._hooks.triggers import ALWAYS, Trigger
 
 Arguments = Mapping[str, Any]
 
@@ -38,13 +37,13 @@ class Contract(NamedTuple):
 CONTRACTS: list[Contract] = []
 
 
-def contract(operators: str, *clauses: Clause, when: Trigger = ALWAYS, any_layout: bool = False) -> None:
-    """Require the clauses of calls on the host. Operators without a namespace are ATen's."""
+def contract(operators: str, *clauses: Clause, **options: Any) -> None:
+    """Require the clauses of calls on the host. Operators without a namespace are ATen's; options are a Guard's."""
     names = tuple(name if "::" in name else f"aten::{name}" for name in operators.split())
     CONTRACTS.append(Contract(names, clauses))
     for rule, reads in dict.fromkeys((clause.rule, clause.reads) for clause in clauses):
         check = _precondition([clause for clause in clauses if (clause.rule, clause.reads) == (rule, reads)])
-        rule.requires(*names, reads_values=reads or False, when=when, any_layout=any_layout, by_release=True)(check)
+        rule.requires(*names, reads_values=reads or False, by_release=True, **options)(check)
 
 
 def _precondition(clauses: Sequence[Clause]) -> Callable[..., Any]:

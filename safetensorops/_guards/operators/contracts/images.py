@@ -1,4 +1,4 @@
-"""Backward of pooling, padding and sampling, and resizing with antialiasing."""
+"""Backward of pooling, padding and sampling, and resizing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX
+from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._guards.operators.contracts.clauses import (
     Clause,
     clause,
@@ -49,6 +49,7 @@ for _dims in (2, 3):
         entries("output_size", _dims),
         contiguous("indices"),
     )
+contract("adaptive_max_pool3d_backward", contiguous("indices"))
 contract("fractional_max_pool2d fractional_max_pool3d", within("output_size", 0))
 contract("_pad_enum", within("pad", -INT32_MAX, INT32_MAX))
 contract("adaptive_avg_pool3d_backward", *_same_planes(3))
@@ -89,3 +90,25 @@ def _scales_fit(radius: int) -> Clause:
 
 for _filter, _radius in {"bilinear": 1, "bicubic": 2, "lanczos": 3}.items():
     contract(f"_upsample_{_filter}2d_aa.default _upsample_{_filter}2d_aa.out", _scales_fit(_radius))
+
+
+@clause(ARGUMENT_RANGE)
+def _positions_fit_64_bits(
+    output_size: Any, scales: Any = None, scales_d: Any = None, scales_h: Any = None, scales_w: Any = None
+) -> str | None:
+    given_scales = (scales_d, scales_h, scales_w if scales is None else scales)
+    for wanted, scale in zip(reversed(output_size), reversed(given_scales), strict=False):
+        if scale is not None and scale > 0 and wanted > 1 and (wanted - 1) / scale > INT64_MAX:
+            return f"at a scale of {scale}, pixel {wanted - 1} comes from a position that overflows 64 bits"
+    return None
+
+
+contract(
+    " ".join(
+        f"{name}{dims}d.{overload}"
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for dims in (1, 2, 3)
+        for overload in ("default", "out")
+    ),
+    _positions_fit_64_bits,
+)

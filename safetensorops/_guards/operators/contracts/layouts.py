@@ -1,13 +1,15 @@
-"""The makers of sparse and nested tensors."""
+"""The makers of sparse and nested tensors, and the gradients of nested ones."""
 
 from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from safetensorops._checking.rule import Fault
 from safetensorops._checking.scanning import entry, first
+from safetensorops._compat.tensors import component_shapes
 from safetensorops._guards.operators.contracts.clauses import (
     clause,
     contiguous,
@@ -19,7 +21,9 @@ from safetensorops._guards.operators.contracts.clauses import (
     within,
 )
 from safetensorops._guards.operators.contracts.rules import (
+    ARGUMENT_RANGE,
     INDEX_RANGE,
+    OPERAND_SHAPES,
 )
 
 
@@ -61,6 +65,20 @@ def _diagonals_fit(diagonals: Tensor, offsets: Tensor, shape: tuple[int, ...]) -
 
 contract("_spdiags", _diagonals_fit)
 
+
+@clause(ARGUMENT_RANGE)
+def _repeats_at_least_once(self: Tensor, size: tuple[int, ...]) -> str | None:
+    """Torch divides by the number of repeats."""
+    if self.layout is not torch.sparse_coo or len(size) < self.dim():
+        return None
+    sparse_sizes = (*[None] * (len(size) - self.dim()), *self.shape[: self.sparse_dim()])
+    if any(wanted == 0 and own in (None, 1) for own, wanted in zip(sparse_sizes, size, strict=False)):
+        return f"size is {size}, but self {tuple(self.shape)} cannot be repeated 0 times"
+    return None
+
+
+contract("_sparse_broadcast_to _sparse_broadcast_to_copy", _repeats_at_least_once, any_layout=True)
+
 contract("_nested_from_padded", contiguous("cpu_nested_shape_example"))
 contract(
     "_nested_compute_contiguous_strides_offsets",
@@ -71,3 +89,34 @@ contract(
     shapes(nested_size="*S", nested_strides="*S"),
     contiguous("nested_size nested_strides offsets"),
 )
+
+
+def _unlike_the_result(name: str, grad: Tensor, expected: list[tuple[int, ...]]) -> str | None:
+    found = component_shapes(grad)
+    if len(found) != len(expected):
+        return f"{name} has {len(found)} components, but must have {len(expected)}"
+    for index, (shape, wanted) in enumerate(zip(found, expected, strict=True)):
+        if shape != wanted:
+            return f"{name}[{index}] is {shape}, but must have shape {wanted}"
+    return None
+
+
+@clause(OPERAND_SHAPES)
+def _a_gradient_for_each_sum(grad: Tensor, self: Tensor) -> str | None:
+    """Forward sums over the last dimension, and keeps it."""
+    if not (grad.is_nested and self.is_nested) or self.dim() < 2:
+        return None
+    return _unlike_the_result("grad", grad, [(*shape[:-1], 1) for shape in component_shapes(self)])
+
+
+@clause(OPERAND_SHAPES)
+def _a_gradient_for_each_selection(grad_output: Tensor, self: Tensor, dim: int) -> str | None:
+    if not (grad_output.is_nested and self.is_nested and 0 < abs(dim) < self.dim()):
+        return None
+    axis = dim % self.dim() - 1
+    selected = [(*shape[:axis], *shape[axis + 1 :]) for shape in component_shapes(self)]
+    return _unlike_the_result("grad_output", grad_output, selected)
+
+
+contract("_nested_sum_backward", _a_gradient_for_each_sum, nested=True)
+contract("_nested_select_backward", _a_gradient_for_each_selection, nested=True)

@@ -79,6 +79,14 @@ def _step_survives(step: Any, dtype: Any = None, out: Any = None) -> str | None:
 
 contract("range.step range.out", _step_survives)
 
+
+@clause(OPERAND_SHAPES)
+def _writes_its_own_dtype(self: Tensor, out: Tensor) -> str | None:
+    return None if out.dtype == self.dtype else f"out has dtype {out.dtype}, but self has {self.dtype}"
+
+
+contract("_logcumsumexp.out", _writes_its_own_dtype)
+
 _NOISE = shapes(self="#N", noise="#N", out="#N"), written_flat("noise", test=is_dense)
 contract(
     "rrelu_with_noise rrelu_with_noise_",

@@ -117,4 +117,10 @@ def _is_not_quantized(self: Tensor, dtype: torch.dtype) -> Fault | None:
     return None
 
 
+@clause(OPERAND_SHAPES)
+def _can_be_negated(self: Tensor) -> Fault | None:
+    return Fault(f"a {self.dtype} tensor has no negative view", remedy="dequantize() it") if self.is_quantized else None
+
+
+contract("_neg_view _neg_view_copy", _can_be_negated)
 contract("view.dtype", _is_not_quantized, when=is_instance("dtype", torch.dtype))

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+
+from safetensorops._checking.rule import ASK_AGAIN
 from safetensorops._guards.operators.contracts.clauses import (
+    Arguments,
     Clause,
     contiguous,
     contract,
     entries,
+    misfit,
     nonempty,
     only_if,
     shapes,
     within,
 )
+from safetensorops._guards.operators.contracts.rules import OPERAND_SHAPES
 
 _LSTM = 2
 
@@ -46,7 +54,28 @@ contract(
 contract(
     "_thnn_differentiable_lstm_cell_backward", shapes(cx="N H ...", input_gates="N 4*H ...", hidden_gates="N 4*H ...")
 )
-contract("quantized::quantized_gru_cell_dynamic", shapes(input="_ _", hx="_ _"))
 contract("quantized_lstm_cell quantized::quantized_lstm_cell_dynamic", entries("hx", 2))
+
+
+def _packs_gates(count: int, bias_name: str) -> Clause:
+    def check(arguments: Arguments) -> Any:
+        state = arguments["hx"]
+        state = next(iter(state), None) if isinstance(state, (tuple, list)) else state
+        if state is None or state.dim() != 2:
+            return None if state is None else misfit("hx", state, "have 2 dimensions")
+        needed = count * state.size(1)
+        # Unpacking copies the weight. The bias is not used, but a cell gives it an element for each row.
+        if (bias := arguments[bias_name]) is not None and bias.numel() == needed:
+            return None
+        for name in ("w_ih", "w_hh"):
+            if len(weight := torch.ops.quantized.linear_unpack(arguments[name])[0]) != needed:
+                return misfit(name, weight, f"have {needed} rows", f"hx {tuple(state.shape)}")
+        return ASK_AGAIN
+
+    return Clause(OPERAND_SHAPES, ("hx", "w_ih", "w_hh", bias_name), check)
+
+
+contract("quantized::quantized_gru_cell_dynamic", shapes(input="_ _"), _packs_gates(3, "b_ih"))
+contract("quantized::quantized_lstm_cell_dynamic", shapes(input="_ _"), _packs_gates(4, "bias_ih"))
 
 contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", contiguous("batch_sizes"))

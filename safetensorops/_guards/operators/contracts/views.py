@@ -71,7 +71,8 @@ def _has_the_batch_dims(self: Tensor, self_num_batch_dims: int) -> str | None:
 
 @clause(ARGUMENT_RANGE)
 def _has_a_place(self: Tensor, out_dim: int) -> Fault | None:
-    if not -self.dim() - 1 <= out_dim <= self.dim():
+    is_batched = storage_of(self) is None  # only then does torch accept a negative dimension
+    if not (-self.dim() - 1 if is_batched else 0) <= out_dim <= self.dim():
         return Fault(f"out_dim is {out_dim}, but self is {tuple(self.shape)}", error=UnsafeIndexError)
     return None
 
