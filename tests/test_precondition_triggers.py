@@ -134,7 +134,20 @@ def likelihood_gradient(rng):
     return operands | {"reduction": rng.choice([0, 0, 1, 2]), "ignore_index": -100, "total_weight": torch.ones(())}
 
 
+def saved_maxima(rng):
+    plane = [1] * rng.randrange(2) + [rng.choice([1, 2]), rng.choice([2, 5])]
+    size, ones = (1, *[1] * (len(plane) - 1), 2), [1] * len(plane)
+    operands = {"grad_output": torch.ones(size), "self": torch.ones(1, *plane), "indices": integers(rng, *size)}
+    windows = {"kernel_size": ones, "stride": ones, "padding": [0] * len(plane), "dilation": ones, "ceil_mode": False}
+    return operands | windows | {"output_size": ones}
+
+
 SAMPLERS = {
+    **{
+        f"aten::{name}_backward".format(dims): saved_maxima
+        for name in ("adaptive_max_pool{}d", "max_pool{}d_with_indices", "fractional_max_pool{}d")
+        for dims in (2, 3)
+    },
     "aten::embedding_dense_backward": embedding_gradient,
     "aten::embedding_backward": embedding_gradient,
     "aten::fused_moving_avg_obs_fake_quant": observing,

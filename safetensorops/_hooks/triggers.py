@@ -161,6 +161,11 @@ def is_instance(argument: Argument, kind: type) -> Trigger:
     return Trigger("is_instance", (argument,), subject=kind)
 
 
+def other_than(argument: Argument, *choices: object) -> Trigger:
+    """The argument is there, and is none of these values and of none of these exact types."""
+    return Trigger("other_than", (argument,), subject=choices)
+
+
 def outside(argument: Argument, low: int, high: int) -> Trigger:
     """The argument, or an item of it, is anything but a plain integer from `low` to `high`."""
     return Trigger("outside", (argument,), low=low, high=high)
@@ -302,6 +307,11 @@ def holds_outside(argument: Argument, low: int, high: int) -> Trigger:
 def holds_beyond(values: Argument, tensor: Argument, dim: int, *, as_lengths: bool = False) -> Trigger:
     """`values` is not a host tensor of indices into a dimension of `tensor`, or of lengths along it."""
     return _on_tensors("holds_beyond", (values,), second=(tensor,), low=dim, high=int(as_lengths))
+
+
+def holds_beyond_plane(values: Argument, tensor: Argument, dims: int) -> Trigger:
+    """`values` is not a host tensor of indices into the last so many dimensions of `tensor`, flattened."""
+    return _on_tensors("holds_beyond_plane", (values,), second=(tensor,), low=dims)
 
 
 def out_of_order(argument: Argument, *, ascending: bool) -> Trigger:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from safetensorops import _hooks
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Outcome, Stage, find_target
-from safetensorops._hooks.triggers import ANY_ARGUMENT, NOTHING, given, is_true, nonempty
+from safetensorops._hooks.triggers import ANY_ARGUMENT, NOTHING, given, is_true, nonempty, other_than
 from tests.core.support import by_site, counted, handler, hooked, needs_native
 from tests.isolation import script
 
@@ -128,6 +128,18 @@ def test_trigger_follows_its_set_as_it_fills_and_empties():
             torch.neg(t)
             totals.append(len(calls))
     assert totals == [0, 1, 2, 3, 3, 4]
+
+
+def test_trigger_passes_over_the_values_and_types_that_it_is_told():
+    t, fired = torch.ones(4), []
+    with counted("torch.Tensor.to", when=other_than("device", "cpu", torch.device("cpu"), None)) as calls:
+        for device in "cpu", torch.device("cpu"), None, "meta", torch.device("meta"), "cpu:0":
+            t.to(device=device)
+            fired.append(len(calls))
+    assert fired == [0, 0, 0, 1, 2, 3]
+    with counted("torch.Tensor.to", when=other_than("dtype", torch.dtype)) as calls:
+        t.to(dtype=torch.int8)
+    assert not calls
 
 
 def test_keyword_that_is_not_interned_is_recognised():

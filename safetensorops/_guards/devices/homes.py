@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from safetensorops import _hooks
@@ -16,12 +17,13 @@ from safetensorops._compat import streams
 from safetensorops._compat.streams import Stream, StreamKey
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.ledger import LEDGER
-from safetensorops._hooks.triggers import MUTATED, READ, given, on_device
+from safetensorops._hooks.triggers import MUTATED, READ, given, on_device, other_than
 
 WATCHED_CALLS = 1000
 """A job that computes on side streams should not run Python for every operator, so the watch ends after so many."""
 
-MAY_ALLOCATE = on_device(READ, MUTATED) | given("device")
+# A dtype stands where another overload of `to` has its device.
+MAY_ALLOCATE = on_device(READ, MUTATED) | other_than("device", None, "cpu", torch.device("cpu"), torch.dtype)
 LIKE_FACTORIES = aten(
     "empty_like full_like ones_like rand_like randn_like zeros_like new_empty new_full new_ones new_zeros"
 )

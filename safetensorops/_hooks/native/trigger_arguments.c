@@ -19,6 +19,23 @@ FOR_ANY_ARGUMENT(is_instance, PyType_Check(trigger->subject) && PyObject_TypeChe
 FOR_ANY_ARGUMENT(is_text, PyUnicode_Check(value) && PyUnicode_Check(trigger->subject)
                               && PyUnicode_Compare(value, trigger->subject) == 0)
 
+/* Only values of one exact type are compared, so that no code of the program's runs. */
+static bool is_among(PyObject *value, PyObject *choices)
+{
+    for (Py_ssize_t i = 0; PyTuple_Check(choices) && i < PyTuple_GET_SIZE(choices); i++) {
+        PyObject *choice = PyTuple_GET_ITEM(choices, i);
+        int is_equal = Py_IS_TYPE(value, Py_TYPE(choice)) ? PyObject_RichCompareBool(value, choice, Py_EQ) : 0;
+        if (is_equal < 0) {
+            PyErr_Clear();
+        } else if (is_equal || (PyObject *)Py_TYPE(value) == choice) {
+            return true;
+        }
+    }
+    return false;
+}
+
+FOR_ANY_ARGUMENT(other_than, !is_among(value, trigger->subject))
+
 /* Whether some number is not a plain integer within the bounds. In their product, 0 counts as 1, as in strides. */
 static bool multiply(const Trigger *trigger, const Call *call, double *product)
 {
@@ -54,6 +71,7 @@ const TriggerKind argument_triggers[] = {
     {"is_true", is_true, NO_SUBJECT, HAS_TRUE},
     {"is_instance", is_instance, SUBJECT_ANY},
     {"is_text", is_text, SUBJECT_ANY},
+    {"other_than", other_than, SUBJECT_ANY},
     {"outside", outside, NO_SUBJECT},
     {"product_outside", product_outside, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},

@@ -89,7 +89,8 @@ static bool holds_outside(const Trigger *trigger, const Call *call)
     return may_hold_outside(tensor, trigger->low, trigger->high);
 }
 
-static bool holds_beyond(const Trigger *trigger, const Call *call)
+/* Whether `first` may be anything but indices into `count` dimensions of `second`, flattened and `extra` longer. */
+static bool may_hold_beyond(const Trigger *trigger, const Call *call, int64_t dim, int64_t count, int64_t extra)
 {
     const TensorImpl *tensor = host_integer_tensor(call_first(call, &trigger->first));
     PyObject *indexed = call_first(call, &trigger->second);
@@ -97,8 +98,25 @@ static bool holds_beyond(const Trigger *trigger, const Call *call)
         return true;
     }
     Shape shape = tensor_shape(tensor_impl(indexed));
-    int64_t dim = trigger->low < 0 ? trigger->low + shape.ndim : trigger->low;
-    return dim < 0 || dim >= shape.ndim || may_hold_outside(tensor, 0, shape.sizes[dim] - 1 + trigger->high);
+    dim += dim < 0 ? shape.ndim : 0;
+    if (dim < 0 || dim + count > shape.ndim) {
+        return true;
+    }
+    double size = 1;
+    for (int64_t i = dim; i < dim + count; i++) {
+        size *= (double)shape.sizes[i];
+    }
+    return size < 0 || size >= 0x1p53 || may_hold_outside(tensor, 0, (int64_t)size - 1 + extra);
+}
+
+static bool holds_beyond(const Trigger *trigger, const Call *call)
+{
+    return may_hold_beyond(trigger, call, trigger->low, 1, trigger->high);
+}
+
+static bool holds_beyond_plane(const Trigger *trigger, const Call *call)
+{
+    return may_hold_beyond(trigger, call, -trigger->low, trigger->low, 0);
 }
 
 static bool out_of_order(const Trigger *trigger, const Call *call)
@@ -120,6 +138,7 @@ static bool out_of_order(const Trigger *trigger, const Call *call)
 const TriggerKind value_triggers[] = {
     {"holds_outside", holds_outside, NO_SUBJECT},
     {"holds_beyond", holds_beyond, NO_SUBJECT},
+    {"holds_beyond_plane", holds_beyond_plane, NO_SUBJECT},
     {"out_of_order", out_of_order, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},
 };

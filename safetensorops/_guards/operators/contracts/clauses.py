@@ -15,6 +15,7 @@ from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE, INDEX_RANGE, OPERAND_SHAPES, OPERAND_STRIDES
+from safetensorops._hooks.triggers import ALWAYS, Trigger
 
 Arguments = Mapping[str, Any]
 
@@ -27,6 +28,7 @@ class Clause(NamedTuple):
     """Answers as a precondition does."""
     reads: tuple[str, ...] = ()
     """The tensors whose values it reads."""
+    when: Trigger = ALWAYS
 
 
 class Contract(NamedTuple):
@@ -41,9 +43,12 @@ def contract(operators: str, *clauses: Clause, **options: Any) -> None:
     """Require the clauses of calls on the host. Operators without a namespace are ATen's; options are a Guard's."""
     names = tuple(name if "::" in name else f"aten::{name}" for name in operators.split())
     CONTRACTS.append(Contract(names, clauses))
-    for rule, reads in dict.fromkeys((clause.rule, clause.reads) for clause in clauses):
-        check = _precondition([clause for clause in clauses if (clause.rule, clause.reads) == (rule, reads)])
-        rule.requires(*names, reads_values=reads or False, by_release=True, **options)(check)
+    groups: dict[tuple[Rule, tuple[str, ...], Trigger], list[Clause]] = {}
+    for each in clauses:
+        groups.setdefault((each.rule, each.reads, each.when), []).append(each)
+    for (rule, reads, when), group in groups.items():
+        settings = {"reads_values": reads or False, "when": when, "by_release": True} | options
+        rule.requires(*names, **settings)(_precondition(group))
 
 
 def _precondition(clauses: Sequence[Clause]) -> Callable[..., Any]:

@@ -20,9 +20,8 @@ from safetensorops._guards.operators.contracts.clauses import (
     shapes,
     within,
 )
-from safetensorops._guards.operators.contracts.rules import (
-    ARGUMENT_RANGE,
-)
+from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE
+from safetensorops._hooks.triggers import holds_beyond_plane
 
 
 def _same_planes(dims: int) -> tuple[Clause, ...]:
@@ -32,10 +31,11 @@ def _same_planes(dims: int) -> tuple[Clause, ...]:
 
 
 def _saved_maxima(dims: int, *, low: int = 0) -> tuple[Clause, ...]:
+    in_plane = indices("indices", below=lambda self: math.prod(self.shape[-dims:]), low=low)
     return (
         *_same_planes(dims),
         shapes(grad_output="*G", indices="*G"),
-        indices("indices", below=lambda self: math.prod(self.shape[-dims:]), low=low),
+        in_plane._replace(when=holds_beyond_plane("indices", "self", dims)),
     )
 
 
