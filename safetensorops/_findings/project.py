@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +99,7 @@ def _text_of(file: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
+@lru_cache(maxsize=4)  # each install() reads the file, which has seldom changed
 def _parsed(file: Path, text: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
