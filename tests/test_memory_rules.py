@@ -115,11 +115,15 @@ def test_a_pin_goes_with_the_memory():
     assert not source
 
 
+def scripted(expression):
+    return torch.jit.CompilationUnit(f"def call(x):\n  return {expression}\n").call
+
+
 def sum_through_torchscript():
     t = torch.ones(2000)
-    traced = torch.jit.trace(torch.sum, t)
+    total = scripted("x.sum()")
     free(t)
-    traced(t)
+    total(t)
 
 
 @needs_marks
@@ -198,7 +202,7 @@ MEMORY_ROUTES = {
     "list": lambda tensor: torch._foreach_add_([torch.ones(2), tensor], 1),
     "custom operator": custom_operator,
     "export": lambda tensor: torch.export.export(Updating(), (torch.ones(BIG),)).module()(tensor),
-    "script": lambda tensor: torch.jit.trace(update, torch.ones(2))(tensor),
+    "script": lambda tensor: scripted("x.add_(1)")(tensor),
     "inductor": lambda tensor: [(compiled := torch.compile(update))(torch.ones(BIG)), compiled(tensor)],
 }
 UNSOUND = {"freed-storage": shortened, "read-only-mapping": read_only, "borrowed-memory": unmapped}

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -154,12 +155,12 @@ def test_tensors_that_no_kernel_will_see_pass():
 @pytest.mark.skipif(engine.why_inactive("cpp-callers") is not None, reason="this torch cannot redispatch")
 class TestCallersInCpp:
     def test_torchscript_is_seen_in_the_strict_tier_alone(self):
-        traced = torch.jit.trace(Calling(guarded()), (torch.ones(3), torch.ones(3)))
+        script = torch.jit.CompilationUnit(f"def call(a, b):\n  return torch.ops.{guarded()}(a, b)\n").call
         with guard():
-            traced(*unequal())
+            script(*unequal())
         with guard(strict=True), pytest.raises(RuntimeError, match=RULE):
-            traced(*unequal())
-        traced(*unequal())
+            script(*unequal())
+        script(*unequal())
 
     def test_backward_is_seen(self):
         precondition("aten::tanh_backward", rule=RULE, remedy="none")(lambda output: f"{len(output)} values")
@@ -203,15 +204,28 @@ def test_operator_that_appears_while_the_guards_are_off_is_found():
         overload(*unequal())
 
 
+class PassingOn(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 @pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="this torch lacks custom_op")
-def test_custom_op_object_names_its_operator():
-    @torch.library.custom_op("shop::triton_pair", mutates_args=())
+@pytest.mark.parametrize("is_installed_first", [False, True])
+def test_custom_op_object_names_its_operator(is_installed_first):
+    if is_installed_first:
+        install()
+
+    @torch.library.custom_op(f"shop::{next(_names)}", mutates_args=())
     def pair(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return left.clone()
 
     precondition(pair, rule=RULE, remedy="pad")(same_sizes)
-    with guard(), pytest.raises(UnsafeOperationError):
-        pair(*unequal())
+    for mode in nullcontext, PassingOn:
+        with guard(), mode(), pytest.raises(UnsafeOperationError):
+            pair(*unequal())
+        with guard("log") as found, mode():
+            pair(*unequal())
+        assert [finding.count for finding in found] == [1]
 
 
 def test_torchs_own_operator_is_guarded_in_every_spelling():

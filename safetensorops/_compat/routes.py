@@ -12,9 +12,15 @@ import torch
 from safetensorops._compat import bindings, collectives, graphs, private, schemas
 from safetensorops._compat.schemas import Schema
 
-PACKET_MAKER, OVERLOAD_MAKER = "torch._C._jit_get_operation", "torch._C._get_operation_overload"
-"""They make the builtins beneath `torch.ops`, each when it is first asked for."""
+MAKERS = (
+    "torch._C._jit_get_operation",
+    "torch._C._get_operation_overload",
+    "torch._C._dispatch_make_pyobj_dispatch_fns",
+)
+"""They make the callables beneath `torch.ops`, each when it is first asked for: a packet's, an overload's, and
+from torch 2.16 the shortcut that takes an overload's place if its kernels are written in Python."""
 
+_VECTORCALL = 1 << 11  # Py_TPFLAGS_HAVE_VECTORCALL
 _MODULES = {"_nn": None, "_sparse": None, "_linalg": "linalg", "_fft": "fft", "_special": "special"}
 
 
@@ -88,6 +94,11 @@ def ops_route(operator: str, overload: str | None, native: Any) -> Route:
     return Route(f"torch.ops.{operator.replace('::', '.')}{suffix}", operator, Style.OPS, native, overload)
 
 
+def is_hookable(function: object) -> bool:
+    kind = type(function)
+    return kind is types.BuiltinFunctionType or (private.is_native_class(kind) and bool(kind.__flags__ & _VECTORCALL))
+
+
 class OperatorObjects:
     """Finds the objects of `torch.ops` that were made while no hook saw it."""
 
@@ -110,14 +121,15 @@ class OperatorObjects:
                         watched.append(vars(packet))
                         found += self._routes_of(packet)
         self._holders, self._sizes = watched, sum(map(len, watched))
-        return [route for route in found if type(route.native) is types.BuiltinFunctionType]
+        return [route for route in found if is_hookable(route.native)]
 
     def _routes_of(self, packet: Any) -> Iterator[Route]:
         operator = packet._qualified_op_name
         yield ops_route(operator, None, packet._op)
         for name, overload in list(vars(packet).items()):
             if isinstance(overload, self._overload):
-                yield ops_route(operator, "" if name == "default" else name, overload._op)
+                for native in filter(None, map(vars(overload).get, ("_cpp_dispatch_handle", "_op"))):
+                    yield ops_route(operator, "" if name == "default" else name, native)
 
 
 def name_of(operator: object) -> str | None:

@@ -11,7 +11,7 @@ from safetensorops._compat.routes import Route
 ops_routes: list[Route] = []
 """Those through `torch.ops`. They appear as the program asks for operators, so the list only grows."""
 
-_known: set[int] = set()
+_known: dict[int, Route] = {}
 _objects = routes.OperatorObjects()
 
 
@@ -29,11 +29,15 @@ def look_for_ops() -> None:
 
 def note_made(args: tuple[Any, ...], made: Any) -> None:
     """Given the arguments and the result of one of the functions that make them."""
-    if made and callable(made[0]) and args:
+    if not (made and routes.is_hookable(made[0]) and args):
+        return
+    if isinstance(args[0], str):
         _add(routes.ops_route(args[0], args[1] if len(args) > 1 else None, made[0]))
+    elif replaced := next(filter(None, (_known.get(id(each)) for each in args)), None):
+        _add(replaced._replace(native=made[0]))
 
 
 def _add(route: Route) -> None:
     if id(route.native) not in _known:
         ops_routes.append(route)
-        _known.add(id(route.native))
+        _known[id(route.native)] = route

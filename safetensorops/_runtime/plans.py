@@ -62,7 +62,7 @@ class Plan:
             if target.identity not in reached:
                 self.hooks.add(target, target)
         if self._by_operator and _hooks.backend().is_native:
-            for maker in filter(None, map(find_target, (routes.PACKET_MAKER, routes.OVERLOAD_MAKER))):
+            for maker in filter(None, map(find_target, routes.MAKERS)):
                 self.hooks.add(maker, None, at_once=True)
             for operator in list(self._by_operator):
                 self._add_kernels(operator)

@@ -127,13 +127,13 @@ def replaced_by_an_archive():
         zipfile.ZipFile(path, "w").close()
 
 
-@repaired(RULE, needs=LOADS_MAPPED)
+@repaired(RULE, needs=LOADS_MAPPED and hasattr(torch.jit, "script"))
 def replaced_by_a_script_module():
     with surviving() as path:
         torch.jit.script(torch.nn.ReLU()).save(path)
 
 
-@repaired(RULE, needs=LOADS_MAPPED)
+@repaired(RULE, needs=LOADS_MAPPED and hasattr(torch.jit, "trace"))
 def replaced_by_a_traced_function():
     with surviving() as path:
         torch.jit.trace(lambda x: x + 1, torch.ones(1)).save(filename=path)

@@ -162,15 +162,19 @@ def interrupt_by_timer():
     def handler(*_):
         raise raised
 
+    def repeat_past_the_timer(work):
+        """A function, since in Python 3.13.0 a signal at a loop's jump can escape the `with` around the loop."""
+        signal.setitimer(signal.ITIMER_REAL, choices.uniform(1e-4, 1e-3))
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            work()
+        for _ in range(50):
+            work()
+
     signal.signal(signal.SIGALRM, handler)
     for work in works * 40:
         raised = choices.choice(ERRORS)("from a handler")
         with pytest.raises(BaseException) as caught:
-            signal.setitimer(signal.ITIMER_REAL, choices.uniform(1e-4, 1e-3))
-            while signal.getitimer(signal.ITIMER_REAL)[0]:
-                work()
-            for _ in range(50):
-                work()
+            repeat_past_the_timer(work)
         assert caught.value is raised and state_of_torch() == before
 
 

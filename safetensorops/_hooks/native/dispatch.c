@@ -11,7 +11,7 @@
 
 /* Identifies a handled call whose original is running. Compared, never dereferenced. */
 typedef struct {
-    const Site *site;
+    const PyObject *operation; /* interned: an overload may have two sites, of which one calls the other */
     uintptr_t fingerprint;
 } Running;
 
@@ -246,7 +246,7 @@ static Running identify(const Site *site, const Call *call)
     for (Py_ssize_t i = 0; i < call->count; i++) {
         fingerprint = fingerprint * 1000003 + (uintptr_t)call->items[i];
     }
-    return (Running){site, fingerprint};
+    return (Running){site->operation, fingerprint};
 }
 
 static void run_original(Dispatch *state, ThreadState *ours)
@@ -282,7 +282,8 @@ PyObject *dispatch(const Site *site, uint64_t fired, const Call *call)
 {
     ThreadState *ours = &thread;
     /* A torch function mode or a subclass repeats the user's call from inside the original. */
-    bool is_repeat = ours->running.site == site && ours->running.fingerprint == identify(site, call).fingerprint;
+    bool is_repeat = ours->running.operation == site->operation
+                     && ours->running.fingerprint == identify(site, call).fingerprint;
     if (is_repeat || (ours->check != NULL && !site->hook->sees_checks) || Py_IsFinalizing()) {
         return site_call_original(site, call);
     }

@@ -9,6 +9,17 @@ static bool is_slot_named(PyObject *target, const char *name)
            && PyDescr_TYPE(target)->tp_as_mapping != NULL;
 }
 
+/* An object of an extension's own type that is called as a builtin is, through a field of its own. */
+static AnyFunction *vectorcall_field(PyObject *target)
+{
+    PyTypeObject *type = Py_TYPE(target);
+    if (!PyType_HasFeature(type, Py_TPFLAGS_HAVE_VECTORCALL) || type->tp_descr_get != NULL || PyType_Check(target)) {
+        return NULL;
+    }
+    AnyFunction *field = (AnyFunction *)((char *)target + type->tp_vectorcall_offset);
+    return *field == NULL ? NULL : field;
+}
+
 static bool locate(Site *site, PyObject *target)
 {
     if (PyCFunction_Check(target)) {
@@ -27,6 +38,9 @@ static bool locate(Site *site, PyObject *target)
     } else if (is_slot_named(target, "__getitem__") || is_slot_named(target, "__setitem__")) {
         site->kind = is_slot_named(target, "__getitem__") ? SITE_GETITEM : SITE_SETITEM;
         site->pointer = (AnyFunction *)&((PyWrapperDescrObject *)target)->d_wrapped;
+    } else {
+        site->kind = SITE_BUILTIN;
+        site->pointer = vectorcall_field(target);
     }
     return site->pointer != NULL;
 }
@@ -37,6 +51,8 @@ Site *site_for(PyObject *target, PyObject *operation)
     if (site != NULL) {
         return site;
     }
+    Py_INCREF(operation);
+    PyUnicode_InternInPlace(&operation);
     site = PyMem_RawCalloc(1, sizeof(Site));
     if (site == NULL) {
         PyErr_NoMemory();
@@ -45,11 +61,12 @@ Site *site_for(PyObject *target, PyObject *operation)
     } else if ((site->name = PyUnicode_AsUTF8(operation)) != NULL && address_map_put(&sites, target, NULL) == 0
                && site_assign_thunk(site) == 0) {
         site->entry = -1;
-        site->operation = Py_NewRef(operation);
+        site->operation = operation;
         site->target = Py_NewRef(target);
         address_slot(&sites, target)->value = site;
         return site;
     }
+    Py_DECREF(operation);
     PyMem_RawFree(site);
     return NULL;
 }
@@ -96,7 +113,7 @@ int site_set_patched(Site *site, bool patched)
     AnyFunction from = *site->pointer, to = patched ? site->thunk : site->original;
     *site->pointer = to;
     site->patched = patched;
-    if (site->kind == SITE_BUILTIN && !(site->flags & (METH_VARARGS | METH_COEXIST))) {
+    if (PyCFunction_Check(site->target) && !(site->flags & (METH_VARARGS | METH_COEXIST))) {
         /* A warm call site skips vectorcall unless the flags differ from those it expects. */
         ((PyCFunctionObject *)site->target)->m_ml->ml_flags = site->flags | (patched ? METH_COEXIST : 0);
     }
