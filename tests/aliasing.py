@@ -61,6 +61,14 @@ def channels_last(like):
     return permuted(like, [0, *range(2, like.dim()), 1]) if like.dim() > 2 else like
 
 
+def reversed_order(like):
+    return permuted(like, [*reversed(range(like.dim()))])
+
+
+def with_swapped_batches(like):
+    return permuted(like, [1, 0, *range(2, like.dim())]) if like.dim() > 2 else like
+
+
 def has_clean_gaps(tensor):
     memory = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
     memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(FILLER)
@@ -77,7 +85,7 @@ def shifted(step, written, read):
     return memory[1:][: written.numel()].view(written.shape), memory[: read.numel()].view(read.shape).copy_(read)
 
 
-LAYOUTS = (with_gaps, with_padded_rows, transposed, channels_last)
+LAYOUTS = (with_gaps, with_padded_rows, transposed, channels_last, reversed_order, with_swapped_batches)
 SHARINGS = {
     "is": partial(as_one, separate),
     "is, transposed,": partial(as_one, transposed),
@@ -142,6 +150,8 @@ def outcomes(op, dtype, scope, options):
     torch.manual_seed(options.seed)
     samples = list(op.sample_inputs("cpu", dtype, set_seed=False))
     random.Random(options.seed).shuffle(samples)
+    if samples:  # some kernels mind only the strides of batch dimensions
+        samples.insert(0, max(samples, key=lambda sample: sum(size > 1 for size in getattr(sample.input, "shape", ()))))
     calls = (each for sample in samples if (each := attempt(calls_of, op, sample)))
     for kind, function, arguments, written in itertools.chain(*itertools.islice(calls, options.samples)):
         leaves, structure = tree_flatten(arguments)

@@ -134,6 +134,10 @@ def likelihood_gradient(rng):
     return operands | {"reduction": rng.choice([0, 0, 1, 2]), "ignore_index": -100, "total_weight": torch.ones(())}
 
 
+def copying(rng):
+    return {"self": rng.choice([torch.ones(2, 2), torch.ones(2, 2).to_sparse_csr()]), "src": torch.ones(2, 2)}
+
+
 def saved_maxima(rng):
     plane = [1] * rng.randrange(2) + [rng.choice([1, 2]), rng.choice([2, 5])]
     size, ones = (1, *[1] * (len(plane) - 1), 2), [1] * len(plane)
@@ -151,6 +155,7 @@ SAMPLERS = {
     "aten::embedding_dense_backward": embedding_gradient,
     "aten::embedding_backward": embedding_gradient,
     "aten::fused_moving_avg_obs_fake_quant": observing,
+    "aten::copy.default": copying,
     "aten::view.dtype": reinterpreting,
     "aten::scaled_dot_product_attention": attending,
     "aten::rrelu_with_noise": noise,

@@ -26,6 +26,13 @@ class Geometry(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @classmethod
+    def after_failure(cls, tensor: Tensor) -> Self:
+        """A failed call may leave a size below -2**62, which `shape` would take for a symbol's address."""
+        aten = torch.ops.aten
+        with unobserved():
+            return cls(tuple(aten.size(tensor)), tuple(aten.stride(tensor)), aten.storage_offset(tensor))
+
+    @classmethod
     def contiguous(cls, sizes: Sequence[int], offset: int) -> Self:
         strides, stride = [], 1
         for size in reversed(sizes):

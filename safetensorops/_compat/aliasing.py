@@ -76,11 +76,11 @@ _HEEDS_STRIDES = _Table(
     _SCATTERS,
     _PRODUCTS,
     _REDUCTIONS,
-    "aminmax argmax argmin logsumexp cumsum cumprod sort argsort topk gather index_select tril triu addr outer linear",
+    "aminmax argmax argmin logsumexp cumsum cumprod sort argsort topk gather index_select addr outer linear",
     "zeros ones full eye empty arange linspace logspace alias_copy split_with_sizes_copy _chunk_cat",
     "cholesky cholesky_solve cholesky_inverse triangular_solve lu_solve qr geqrf svd inverse",
 )
-_IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy")
+_IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy tril triu")
 
 
 @cache
@@ -181,12 +181,19 @@ def may_ignore_strides(schema: Schema) -> bool:
 
 
 def heeds_strides_this_time(operator: str, arguments: Arguments) -> bool:
-    """Gelu ignores them only in oneDNN, which it uses for a contiguous input on the host."""
+    if operator in ("aten::tril", "aten::triu"):
+        return not arguments["out"].is_cpu or _has_one_batch_stride(arguments["out"])
     if operator != "aten::gelu":
         return False
-    source = arguments["self"]
+    source = arguments["self"]  # only oneDNN ignores them
     uses_onednn = source.is_cpu and source.is_contiguous() and source.dtype is not torch.float64
     return not (uses_onednn and arguments["approximate"] == "none")
+
+
+def _has_one_batch_stride(matrices: Tensor) -> bool:
+    """Whether the stride of the last batch dimension leads from each matrix to the next."""
+    sizes, strides = matrices.shape[:-2], matrices.stride()[:-2]
+    return all(size == 1 or strides[dim] == strides[-1] * sizes[dim + 1 :].numel() for dim, size in enumerate(sizes))
 
 
 def ignores_strides(operator: str) -> bool:

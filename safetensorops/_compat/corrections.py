@@ -35,7 +35,7 @@ def _functional(names: str) -> list[str]:
 READS_NOTHING = frozenset(
     # These change metadata in place.
     _aten("as_strided_ detach_ rename_ requires_grad_ resize_ resize_as_ set_ set_data squeeze_ swapaxes_ swapdims_ t_")
-    + _aten("transpose_ unsqueeze_ record_stream retain_grad _coalesced_ conj_physical_ _resize_output_ _backward")
+    + _aten("transpose_ unsqueeze_ record_stream retain_grad _coalesced_ _resize_output_ _backward")
     # These return views, or may, without saying so.
     + _aten("align_as align_tensors atleast_1d atleast_2d atleast_3d broadcast_tensors cartesian_prod data meshgrid")
     + _aten("to_dense flatten_dense_tensors unflatten_dense_tensors unsafe_chunk unsafe_split unsafe_split_with_sizes")
@@ -97,6 +97,7 @@ WRITES_IF: dict[str, Condition] = {
     **dict.fromkeys([*_BATCH_NORMS, "aten::_native_batch_norm_legit"], lambda arguments: bool(arguments["training"])),
     **dict.fromkeys([f"{name}_" for name in _DROPOUTS], _drops),
     "aten::instance_norm": lambda arguments: bool(arguments["use_input_stats"]),
+    "aten::conj_physical_": lambda arguments: arguments["self"].is_complex(),
     "aten::copy_": lambda arguments: arguments["self"] is not arguments["src"],
     **dict.fromkeys(_c10d("broadcast_") + _functional("broadcast_"), collectives.receives_broadcast),
     **dict.fromkeys(_c10d("allreduce_ reduce_") + _functional("all_reduce_"), collectives.stores_reduction),
@@ -189,7 +190,7 @@ READS_IF: dict[str, Condition] = {
     "aten::pin_memory": lambda arguments: arguments["self"].untyped_storage().nbytes() == 0,
     "aten::resolve_conj": lambda arguments: arguments["self"].is_conj(),
     "aten::resolve_neg": lambda arguments: arguments["self"].is_neg(),
-    "aten::conj_physical": lambda arguments: arguments["self"].is_complex(),
+    **dict.fromkeys(_aten("conj_physical conj_physical_"), lambda arguments: arguments["self"].is_complex()),
     "aten::dequantize": lambda arguments: getattr(arguments.get("self"), "is_quantized", True),
     "aten::sum_to_size": lambda arguments: arguments["self"].shape != arguments["size"],
     "aten::einsum": lambda arguments: len(arguments["tensors"]) > 1,  # one alone may be merely permuted

@@ -137,6 +137,40 @@ def quantized_cells_with_any_bias():
     torch.ops.quantized.quantized_gru_cell_dynamic(ones(4, 3), ones(4, 2), packed(6, 3), packed(6, 2), unused, unused)
 
 
+@refused("operand-shapes")
+def quantized_bag_with_a_weight_for_each_bag():
+    table = torch.ops.quantized.embedding_bag_byte_prepack(ones(8, 8))
+    ids, offsets = torch.zeros(BIG, dtype=torch.long), tensor([0, 2])
+    torch.ops.quantized.embedding_bag_byte_rowwise_offsets(table, ids, offsets, per_sample_weights=ones(2))
+
+
+@lookalike("operand-shapes")
+def quantized_bag_with_a_weight_for_each_index():
+    table = torch.ops.quantized.embedding_bag_byte_prepack(ones(8, 2))
+    bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+    holds(bags(table, tensor([1, 2, 3]), tensor([0, 2]), per_sample_weights=ones(3)), [[2, 2], [1, 1]])
+
+
+@refused("operand-shapes")
+def functional_copy_into_a_compressed_tensor():
+    aten.copy(ones(5, 5).to_sparse_csr(), ones(5, 5).to_sparse_csr())
+
+
+@lookalike("operand-shapes")
+def copy_into_a_compressed_tensor_in_place():
+    holds(ones(2, 2).to_sparse_csr().copy_((2 * ones(2, 2)).to_sparse_csr()).to_dense(), [[2, 2], [2, 2]])
+
+
+@refused("operand-shapes")
+def projections_with_a_narrower_bias():
+    holds(torch._transform_bias_rescale_qkv(ones(1, 1, 6), ones(6, dtype=torch.half), 1)[2], [[[[2, 2]]]])
+
+
+@refused("operand-shapes", needs=hasattr(aten, "_nested_compute_contiguous_strides_offsets"))
+def strides_for_no_components():
+    aten._nested_compute_contiguous_strides_offsets(ones(0, 8, dtype=torch.long))
+
+
 # argument-range
 
 
@@ -261,6 +295,14 @@ def strides_that_the_kernels_follow():
     F.scaled_dot_product_attention(heads, heads, heads).sum().backward()
 
 
+@repaired("operand-strides", needs=torch.backends.mkldnn.is_available())
+def onednn_convolution_with_an_expanded_bias():
+    bias = torch.arange(4.0)[:1].expand(4)
+    holds(
+        torch.mkldnn_convolution(ones(1, 1, 1, 1), ones(4, 1, 1, 1), bias, [0, 0], [1, 1], [1, 1], 1), ones(1, 4, 1, 1)
+    )
+
+
 # view-bounds
 
 
@@ -309,6 +351,11 @@ def complex_numbers_after_a_short_header():
 @refused("misaligned-memory")
 def misaligned_complex_numbers_written():
     complex_numbers_after(3)[:1].acosh_()
+
+
+@refused("misaligned-memory", latent=True)
+def misaligned_complex_numbers_conjugated():
+    complex_numbers_after(8).conj_physical_()
 
 
 @lookalike("misaligned-memory")

@@ -9,6 +9,13 @@ CAN_FREEZE = hasattr(torch.UntypedStorage, "resizable")
 
 
 @repaired("failed-resize")
+def size_that_wraps_round_to_the_lowest():
+    counts, edges = torch.empty(0), torch.empty(0)
+    rejected(lambda: torch.histogram(torch.ones(5), 2**63 - 1, out=(counts, edges)))
+    assert counts.shape == edges.shape == (0,)
+
+
+@repaired("failed-resize")
 def growth_after_a_numpy_call():
     out = torch.zeros(4)
     out.numpy()

@@ -215,7 +215,7 @@ def values_and_indices_go_to_one_tensor():
     holds(torch.sort(torch.tensor([30, 10, 20]), out=(out, out)).values, [10, 20, 30])
 
 
-@refused("overlapping-results")
+@refused("overlapping-results", needs=torch.__version__ < "2.16")  # which refuses it itself
 def one_empty_tensor_takes_both_bounds():
     out = torch.empty(0)
     least, greatest = torch.aminmax(table(), dim=0, out=(out, out))
@@ -270,6 +270,21 @@ def factors_into_batches_in_another_order():
     assert got.P is outs[0]
     for one, other in zip(outs, want, strict=True):
         assert torch.allclose(one, other)
+
+
+@repaired("strided-output")
+def causal_masks_into_heads_before_batches():
+    scores = torch.arange(24.0).view(3, 2, 2, 2)
+    for triangle in (torch.tril, torch.triu):
+        out = torch.zeros(8, 3, 2, 2)[:2].transpose(0, 1)
+        holds(triangle(scores, out=out), triangle(scores))
+
+
+@lookalike("strided-output")
+def triangles_into_batches_with_one_stride():
+    scores = torch.arange(24.0).view(3, 2, 2, 2)
+    for out in (torch.zeros(3, 2, 2, 2).mT, torch.zeros(3, 2, 2, 4)[..., :2], torch.zeros(3, 4, 2, 2)[:, ::2]):
+        holds(torch.tril(scores, out=out), scores.tril())
 
 
 @repaired("strided-output")

@@ -43,6 +43,8 @@ SETTLED = {
     "pool-empty-window": Kind("write a gradient outside its plane", "gradient_lands_in_the_next_channel"),
     "pool-window": Kind("pool over a window that does not fit the input", "extent_wraps_in_32_bits"),
     "quantized-conv": Kind("pack a window that the kernel cannot slide", "functional_convolution_without_a_stride"),
+    # Wrong values
+    "partial-assignment": Kind("read the bytes of one dtype as another", "set_from_another_dtype"),
     # What crashes with other values or instructions
     "misaligned-memory": Kind("store with instructions that may trap", "misaligned_complex_numbers_written"),
     "nonfinite-grid": Kind("use NaN as an address in backward", "diverged_affine_transform"),

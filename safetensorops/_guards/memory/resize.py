@@ -109,8 +109,8 @@ def check_shared_out(call: Call, /) -> Followup | None:
 def restore_outs(call: Call, error: BaseException, snapshot: list[Any], /) -> None:
     outs = set(map(id, call.outs))
     for tensor, storage, geometry, _ in on_the_same_storage(snapshot):
-        if id(tensor) in outs and (left := Geometry.of(tensor)) != geometry:
-            is_unsafe = bytes_needed(tensor) > storage.nbytes()
+        if id(tensor) in outs and (left := Geometry.after_failure(tensor)) != geometry:
+            is_unsafe = min(left.sizes + left.strides, default=0) < 0 or bytes_needed(tensor) > storage.nbytes()
             geometry.impose(tensor, storage)
             # A program that catches some other error has done nothing wrong, and a refusal has been recorded already.
             if is_unsafe and not isinstance(error, UnsafeOperationError):
@@ -151,7 +151,7 @@ def keep_former_storage(self: Tensor) -> Followup | None:
 
 def _restore(former: Former) -> None:
     tensor, storage, geometry, _ = former
-    left = Geometry.of(tensor)
+    left = Geometry.after_failure(tensor)
     if left != geometry or storages.address(tensor.untyped_storage()) != storages.address(storage):
         geometry.impose(tensor, storage)
         FAILED_RESIZE.repaired(f"the call failed but left size {left.sizes}; size {geometry.sizes} is restored")

@@ -44,8 +44,9 @@ def check_cell(input: Tensor, hx: Tensor | Sequence[Tensor], w_ih: Tensor, w_hh:
 
 
 @RNN_SHAPES.requires("aten::gru")
-def check_gru(call: Call, /, hx: Tensor) -> str | None:
-    return stack.fault(_GRU_GATES) if (stack := _Stack.of(call, [hx])) else None
+def check_gru(call: Call, /, hx: Tensor) -> Fault | None:
+    fault = stack.fault(_GRU_GATES) if (stack := _Stack.of(call, [hx])) else None
+    return Fault(fault, error=UnsafeIndexError) if fault else None  # as torch's own error is for some weights
 
 
 @RNN_SHAPES.requires("aten::lstm")

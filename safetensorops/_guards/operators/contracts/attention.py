@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from safetensorops._guards.operators.contracts.clauses import (
@@ -28,9 +30,10 @@ def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
 
 
 @clause(OPERAND_SHAPES)
-def _bias_has_its_dtype(query: Tensor, qkv_bias: Tensor) -> str | None:
-    if qkv_bias.is_floating_point() and qkv_bias.element_size() < query.element_size():
-        return f"qkv_bias has dtype {qkv_bias.dtype}, but query has {query.dtype}"
+def _bias_has_its_dtype(qkv_bias: Tensor, query: Any = None, qkv: Any = None) -> str | None:
+    name, input = ("query", query) if qkv is None else ("qkv", qkv)
+    if qkv_bias.is_floating_point() and qkv_bias.element_size() < input.element_size():
+        return f"qkv_bias has dtype {qkv_bias.dtype}, but {name} has {input.dtype}"
     return None
 
 
@@ -60,4 +63,10 @@ contract(
 )
 contract("_native_multi_head_attention", within("num_head", 1), _bias_has_its_dtype)
 contract("_transformer_encoder_layer_fwd", within("num_heads", 1))
-contract("_transform_bias_rescale_qkv", within("num_heads", 1), shapes(qkv="_ _ F", qkv_bias="#F"), nonempty("qkv"))
+contract(
+    "_transform_bias_rescale_qkv",
+    within("num_heads", 1),
+    shapes(qkv="_ _ F", qkv_bias="#F"),
+    nonempty("qkv"),
+    _bias_has_its_dtype,
+)

@@ -27,10 +27,12 @@ for _dims, _operators in {
     contract(
         _operators,
         entries("kernel_size stride padding", _dims),
-        within("padding", -INT32_MAX, INT32_MAX),
         only_if(_has_kernel_axes, shapes(weight="_ _ *kernel_size")),
     )
 
+contract("slow_conv_transpose2d slow_conv_transpose3d _slow_conv2d_backward", within("padding", -INT32_MAX, INT32_MAX))
+contract("slow_conv_transpose2d", shapes(weight="_ _ _ _"))
+contract("mkldnn_convolution", contiguous("bias"))
 contract(
     "_slow_conv2d_backward",
     shapes(self="N _ _ _", grad_output="N _ _ _"),
@@ -44,5 +46,6 @@ contract("mkldnn_linear", shapes(weight="_ ..."), any_layout=True)
 contract(
     "mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight",
     within("groups stride", 1, INT32_MAX),
+    within("input_size", 0, INT32_MAX),
     any_layout=True,
 )

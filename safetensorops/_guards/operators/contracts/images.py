@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX, INT64_MAX
+from safetensorops._checking.rule import Fault
+from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.clauses import (
     Clause,
     clause,
@@ -52,14 +54,16 @@ for _dims in (2, 3):
 contract("adaptive_max_pool3d_backward", contiguous("indices"))
 contract("fractional_max_pool2d fractional_max_pool3d", within("output_size", 0))
 contract("_pad_enum", within("pad", -INT32_MAX, INT32_MAX))
+contract("adaptive_avg_pool3d.out", only_if(lambda self: self.is_quantized, entries("output_size", 3)))
 contract("adaptive_avg_pool3d_backward", *_same_planes(3))
 
 
 @clause(ARGUMENT_RANGE)
-def _reflection_fits(self: Tensor, padding: tuple[int, ...]) -> str | None:
+def _reflection_fits(self: Tensor, padding: tuple[int, ...]) -> Fault | None:
     for size, *amounts in zip(reversed(self.shape), padding[::2], padding[1::2], strict=False):
         if max(amounts) >= size > 0 and self.dim() > 1:
-            return f"padding is {padding}, but an axis of {size} elements can be reflected by at most {size - 1}"
+            message = f"padding is {padding}, but an axis of {size} elements can be reflected by at most {size - 1}"
+            return Fault(message, error=UnsafeIndexError)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The makers of sparse and nested tensors, and the gradients of nested ones."""
+"""Sparse and nested tensors: their makers, copies and gradients."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from safetensorops._guards.operators.contracts.clauses import (
     contract,
     holds_integers,
     indices,
+    nonempty,
     only_if,
     shapes,
     within,
@@ -25,6 +26,7 @@ from safetensorops._guards.operators.contracts.rules import (
     INDEX_RANGE,
     OPERAND_SHAPES,
 )
+from safetensorops._hooks.triggers import unstrided
 
 
 @clause(INDEX_RANGE, reads="crow_indices")
@@ -79,10 +81,20 @@ def _repeats_at_least_once(self: Tensor, size: tuple[int, ...]) -> str | None:
 
 contract("_sparse_broadcast_to _sparse_broadcast_to_copy", _repeats_at_least_once, any_layout=True)
 
+
+@clause(OPERAND_SHAPES)
+def _has_a_storage(self: Tensor) -> Fault | None:
+    if self.layout in (torch.strided, torch.sparse_coo):  # torch has no kernel for the latter
+        return None
+    return Fault(f"self has layout {self.layout}, and so no storage to copy", remedy="use clone().copy_(src)")
+
+
+contract("copy.default copy.out", _has_a_storage, when=unstrided("self"), any_layout=True)
 contract("_nested_from_padded", contiguous("cpu_nested_shape_example"))
 contract(
     "_nested_compute_contiguous_strides_offsets",
     only_if(lambda nested_size: nested_size.dim(), shapes(nested_size="_ _")),
+    only_if(lambda nested_size: nested_size.dim() == 2 and nested_size.size(1), nonempty("nested_size")),
 )
 contract(
     "_nested_view_from_buffer _nested_view_from_buffer_copy",
@@ -111,6 +123,8 @@ def _a_gradient_for_each_sum(grad: Tensor, self: Tensor) -> str | None:
 
 @clause(OPERAND_SHAPES)
 def _a_gradient_for_each_selection(grad_output: Tensor, self: Tensor, dim: int) -> str | None:
+    if self.is_nested and dim < 0 and not grad_output.is_nested:
+        return f"grad_output is an ordinary tensor, but a selection along dimension {dim} is nested"
     if not (grad_output.is_nested and self.is_nested and 0 < abs(dim) < self.dim()):
         return None
     axis = dim % self.dim() - 1

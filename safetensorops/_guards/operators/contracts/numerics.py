@@ -42,7 +42,7 @@ contract("_fft_c2r", dimension("dim", of="self"), entries("dim", 1), _holds_half
 
 @clause(OPERAND_SHAPES)
 def _has_real_coefficients(input: Tensor, coefficients: Tensor) -> str | None:
-    if coefficients.element_size() < input.element_size() // (1 + input.is_complex()):
+    if not coefficients.is_quantized and coefficients.element_size() < input.element_size() // (1 + input.is_complex()):
         return f"coefficients has dtype {coefficients.dtype}, but input has {input.dtype}"
     return None
 

@@ -44,6 +44,7 @@ _PACK_CONVOLUTION = _in_both_namespaces(
 contract(
     f"{_PACK_CONVOLUTION} quantized::conv_prepack quantized::conv1d_prepack",
     within("groups", 1, INT32_MAX),
+    within("dilation", -INT32_MAX, INT32_MAX),
     nonempty("weight", slice(2)),
 )
 
@@ -54,7 +55,9 @@ contract(
 )
 contract("choose_qparams_optimized", contiguous("input"), within("n_bins", 1, INT32_MAX), within("ratio", 0, 1))
 contract(
-    "quantized::embedding_bag_2bit_prepack quantized::embedding_bag_4bit_prepack",
+    " ".join(
+        f"quantized::embedding_bag_{bits}bit_prepack{form}" for bits in (2, 4) for form in ("", "_with_rowwise_min_max")
+    ),
     _has_a_matrix("weight"),
     only_if(lambda optimized_qparams: optimized_qparams, within("nbins", 1, INT32_MAX)),
     only_if(lambda optimized_qparams: optimized_qparams, within("ratio", 0, 1)),
@@ -71,6 +74,17 @@ def _a_range_for_each_row(weight: Tensor, rowwise_min_max: Tensor) -> Fault | No
     return shaped("rowwise_min_max", rowwise_min_max, (math.prod(weight.shape[:-1]), 2)) if weight.dim() > 2 else None
 
 
+@clause(OPERAND_SHAPES)
+def _a_weight_for_each_index(indices: Tensor, per_sample_weights: Tensor) -> Fault | None:
+    is_short = per_sample_weights.numel() < indices.numel()
+    return shaped("per_sample_weights", per_sample_weights, indices.shape) if is_short else None
+
+
+contract(
+    " ".join(f"quantized::embedding_bag_{bits}_rowwise_offsets" for bits in ("2bit", "4bit", "byte"))
+    + " quantized::embedding_bag_4bit quantized::embedding_bag_byte",
+    _a_weight_for_each_index,
+)
 contract("quantized::embedding_bag_byte_prepack_with_rowwise_min_max", _a_range_for_each_row)
 
 contract("_saturate_weight_to_fp16", _has_a_matrix("weight"))
