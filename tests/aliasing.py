@@ -134,6 +134,15 @@ def run(function, leaves, structure, written):
     return [leaves[index] for index in written]
 
 
+def reference(function, leaves, structure, written):
+    """If the kernel never writes to `out=`, that must hold the result of the call without it."""
+    outputs = run(function, separate(leaves), structure, written)
+    args, kwargs = tree_unflatten(separate(leaves), structure)
+    if kwargs.pop("out", None) is None or not all(bool((each == FILLER).all()) for each in outputs):
+        return outputs
+    return tree_flatten(function(*args, **kwargs))[0]
+
+
 def is_close(got, want):
     return got.shape == want.shape and torch.allclose(got, want, rtol=1e-3, atol=1e-4, equal_nan=True)
 
@@ -156,7 +165,7 @@ def outcomes(op, dtype, scope, options):
     for kind, function, arguments, written in itertools.chain(*itertools.islice(calls, options.samples)):
         leaves, structure = tree_flatten(arguments)
         for name, own in arrangements(leaves, written):
-            if (want := attempt(run, function, separate(own), structure, written)) is None:
+            if (want := attempt(reference, function, own, structure, written)) is None:
                 continue
             with scope as findings:
                 outcome = judge(partial(run, function, own, structure, written), want, is_alone="operand" not in name)

@@ -1,11 +1,16 @@
 import gc
 import os
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 os.environ.pop("SAFETENSOROPS", None)
 os.environ.pop("SAFETENSOROPS_REPORT", None)
 os.environ.pop("SAFETENSOROPS_CONFIG", None)
+
+# These name operators of later releases as they are imported.
+collect_ignore = ["collectives", "test_sweep.py"] if Version(version("torch")) < Version("2.6") else []
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Catching the call that a precondition objects to, and spelling it for each route that its operator has."""
 
+import inspect
 from contextlib import suppress
 from functools import partial, reduce
 from typing import NamedTuple
@@ -103,6 +104,13 @@ def overload_of(schema):
     return getattr(packet_of(schema), schema.overload or "default")
 
 
+_OVERLOADS_OWN_KEYWORDS = [
+    name
+    for name, parameter in inspect.signature(torch._ops.OpOverload.__call__).parameters.items()
+    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+]
+
+
 def eager_routes(schema):
     """By name, functions that make the call from a dictionary of arguments."""
     found = {
@@ -111,6 +119,8 @@ def eager_routes(schema):
         "overload with keywords": partial(by_name, overload_of(schema), {}, schema),
     }
     has_self = any(each.name == "self" for each in schema.parameters)
+    if has_self and "self" in _OVERLOADS_OWN_KEYWORDS:
+        del found["overload with keywords"]
     for route in operators.python_routes():
         if route.operator != schema.operator or schema.having(Role.OUT):
             continue

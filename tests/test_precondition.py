@@ -22,7 +22,7 @@ pytestmark = needs_native
 
 RULE = "shop/pair-sizes"
 _names = (f"pair{number}" for number in itertools.count())
-_library = torch.library.Library("shop", "FRAGMENT")
+_library = torch.library.Library("shop", "DEF" if torch.__version__ < "2.1" else "FRAGMENT")
 
 
 @pytest.fixture(autouse=True)
@@ -356,6 +356,7 @@ def test_running_a_definition_again_replaces_it():
     assert not found
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="this torch lacks custom_op")
 def test_the_example_of_the_manual_runs_from_the_command_line(tmp_path):
     page = (ROOT / "docs" / "preconditions.md").read_text(encoding="utf-8")
     for name, source in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", page, re.M | re.S):

@@ -15,6 +15,7 @@ from safetensorops._compat.routes import ops_route
 from safetensorops._hooks.triggers import ALWAYS, NEVER
 from safetensorops._runtime import engine
 from tests import routes
+from tests.cases.contracts import HAS_GROUPS
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="triggers need the native core")
 
@@ -195,6 +196,8 @@ def would_object(rule, guard, schema, arguments):
 
 @pytest.mark.parametrize(("rule", "guard"), TRIGGERED)
 def test_trigger_fires_whenever_its_check_would_object(rule, guard):
+    if str(guard.targets[0]) == "aten::scaled_dot_product_attention" and not HAS_GROUPS:
+        pytest.skip("this torch has no grouped-query attention")
     rng, objections, missed = random.Random(0), 0, []
     draw = SAMPLERS.get(guard.check.__name__) or SAMPLERS[str(guard.targets[0])]
     overloads = [

@@ -14,7 +14,7 @@ from tests.sweep.changes import Change, both, single_changes
 from tests.sweep.passes import sweep
 from tests.sweep.plan import Plan
 from tests.sweep.recording import Recorder
-from tests.sweep.settled import SETTLED
+from tests.sweep.settled import FAULTS_OF_TORCH, SETTLED
 from tests.sweep.summary import BUG, FALSE_REFUSAL, LOST_TYPE, complaint
 from tests.test_torchvision import HAZARDS
 
@@ -125,6 +125,14 @@ def test_settled_kind_has_a_case_that_shows_its_harm(rule):
         return
     (case,) = (case for case in all_cases() if case.function.__name__ == witness)
     assert (case.kind, case.rules, case.latent) == ("refused", (rule,), False)
+
+
+@on_this_release
+@pytest.mark.parametrize("operator", FAULTS_OF_TORCH)
+def test_recorded_call_may_be_refused_where_a_case_shows_that_torch_is_at_fault(operator):
+    (case,) = (case for case in all_cases() if case.function.__name__ == FAULTS_OF_TORCH[operator])
+    assert (case.kind, case.latent) == ("refused", False)
+    assert complaint("recorded 3", OK, REFUSAL | {"rule": case.rules[0]}, operator) is None
 
 
 @on_this_release

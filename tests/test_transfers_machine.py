@@ -139,7 +139,7 @@ class Copies(RuleBasedStateMachine):
 class Work(NamedTuple):
     stream: torch.Stream
     is_copy: bool
-    event: torch.Event | None
+    event: "torch.Event | None"
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import safetensorops
+from safetensorops._compat import storages
 from safetensorops._guards.memory import unwritten
 from tests.cases.unwritten import Rotary, emptied, loaded
 from tests.isolation import isolated
@@ -35,6 +36,8 @@ def test_the_first_use_names_the_layer_and_the_line_that_emptied_it():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
 def test_a_cast_is_as_empty_as_its_source(dtype):
+    if dtype is torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("this torch has no such product on the CPU")
     safetensorops.install()
     loaded(emptied().to(dtype))(torch.ones(4, dtype=dtype))
     assert named() == [("Rotary.rates", 1)]
@@ -81,6 +84,7 @@ def test_a_write_while_the_guards_are_off_counts():
     assert named() == [("Rotary.rates", 1)]
 
 
+@pytest.mark.skipif(not storages.OBJECTS_LAST, reason="this torch gives no notice when a storage dies")
 @pytest.mark.parametrize("strict", [False, True])
 def test_nothing_is_watched_once_everything_is_written(strict):
     safetensorops.install(strict=strict)

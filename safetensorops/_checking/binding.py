@@ -35,6 +35,8 @@ def _as_number(value: Any) -> int:
 def _as_int(value: Any) -> int:
     if isinstance(value, (bool, Tensor, torch.dtype, torch.layout, torch.memory_format)):
         return _CONVERTED
+    if isinstance(value, torch.SymInt):  # which has no __index__ in torch 2.0
+        return _EXACT
     return _EXACT if hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0 else _NO
 
 

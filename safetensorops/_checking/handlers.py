@@ -125,8 +125,9 @@ def _select_by_signature(guard: Guard, arguments: tuple[Argument, ...]) -> Selec
 def _unbound(rule: Rule, guard: Guard, path: str) -> Followup | None:
     """Torch will reject arguments that fit no signature. If it does not, only the tests hear of it."""
 
-    def note_bug(_: object = None) -> None:
-        containment.bugs.setdefault(rule.name, f"a call of {path} that torch accepts could not be bound")
+    def note_bug(result: object = None) -> None:
+        if result is not NotImplemented:
+            containment.bugs.setdefault(rule.name, f"a call of {path} that torch accepts could not be bound")
 
     if guard.stage is Stage.AFTER:
         note_bug()

@@ -153,6 +153,14 @@ def block_column_counted_in_elements():
     assert not blocks.to_dense()[2:].any()
 
 
+@refused("sparse-indices", needs=torch.__version__.startswith("2.13."))
+def masked_minimum_of_a_matrix_with_an_empty_row():
+    """Torch itself builds the result with a value for each row, but a column only for those that have entries."""
+    table = torch.tensor([[0.0, 0], [1, 2], [3, 4]])
+    least = torch.masked.amin(table.to_sparse_csr(), 1, keepdim=True, mask=(table > 0).to_sparse_csr())
+    holds(least @ torch.ones(1, 1), [[0], [1], [3]])
+
+
 @refused("sparse-indices")
 def fewer_values_than_columns():
     product = torch.sparse_csr_tensor([0, 1, 5000], [0] * 5000, [1.0], (2, 1)) @ torch.ones(1, 1)

@@ -23,7 +23,7 @@ from torch import nn
 
 import safetensorops
 from safetensorops import UnsafeOperationError, _hooks, guard, install
-from safetensorops._compat import private
+from safetensorops._compat import private, storages
 from safetensorops._hooks import wrapped
 from tests.core.support import needs_native, unsafe_call
 from tests.isolation import isolated
@@ -105,6 +105,7 @@ def interrupt(name, strict):
     sys.unraisablehook = unraisable.append
     work(), work()
     before, left, raised = state_of_torch(), 0, None
+    was_resizable = storages.is_resizable(torch.ones(1).untyped_storage())  # some releases do not tell
 
     def handler(number, frame):
         raise raised
@@ -140,7 +141,7 @@ def interrupt(name, strict):
         else:
             assert left > 0, f"{raised!r} was lost at point {point}"
         assert (state_of_torch(), unraisable) == (before, []), f"at point {point}"
-        assert EXPORTED.untyped_storage().resizable()
+        assert storages.is_resizable(EXPORTED.untyped_storage()) == was_resizable
     work()
 
 
@@ -179,6 +180,7 @@ def interrupt_by_timer():
 
 
 @needs_native
+@pytest.mark.skipif(not storages.OBJECTS_LAST, reason="torch's weak reference has a __del__, which swallows errors")
 def test_real_timer_is_never_lost():
     ending = isolated(interrupt_by_timer)
     assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail

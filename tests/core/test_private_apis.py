@@ -97,7 +97,8 @@ def test_each_private_api_can_go_missing():
 def test_a_rule_that_meets_a_missing_api_turns_itself_off():
     ended = script("""
         import torch
-        del torch._C._get_mkldnn_enabled, torch._C._autograd._get_sequence_nr
+        del torch._C._get_mkldnn_enabled
+        vars(torch._C._autograd).pop("_get_sequence_nr", None)
         import safetensorops
         safetensorops.install(strict=True)
         weight = torch.ones(2, requires_grad=True)

@@ -69,7 +69,7 @@ def crash(folder, cli):
 
 
 def in_custom_operator(kernel):
-    shop = torch.library.Library("shop", "FRAGMENT")
+    shop = torch.library.Library("shop", "DEF" if torch.__version__ < "2.1" else "FRAGMENT")
     shop.define("fault(Tensor input, int count, *, Tensor?[] others) -> ()")
     shop.impl("fault", lambda input, count, others: kernel(input) and None, "CompositeExplicitAutograd")
     others = [None, torch.ones(1, 1, 1, 1, 1, 2, dtype=torch.int64)]

@@ -70,7 +70,7 @@ def imitate(kind):
         torch.sim.current_stream, torch.sim.Event = torch.accelerator.current_stream, _OwnEvent
 
 
-class _OwnEvent(torch.Event):
+class _OwnEvent(getattr(torch, "Event", object)):  # the module is imported on releases where it cannot start
     """Like torch.cuda.Event, it does not touch the thread's current device."""
 
     def record(self, stream):

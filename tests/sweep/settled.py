@@ -1,7 +1,8 @@
 """The kinds of call that the guards refuse although plain torch may return from them.
 
 Whether a call of such a kind dies depends on its sizes, and on what lies beside its tensors. Each kind names a case
-in tests/cases that shows the harm. A refusal of any other kind, or of a recorded call, is a complaint.
+in tests/cases that shows the harm. A refusal of any other kind, or of a recorded call that is not
+listed at the end, is a complaint.
 """
 
 from typing import NamedTuple
@@ -54,3 +55,8 @@ SETTLED = {
     "torchvision/offsets": Kind("use NaN as an address", "diverged offset"),
     "torchvision/shapes": Kind("walk one tensor by the sizes of another", "gradient of other boxes"),
 }
+
+FAULTS_OF_TORCH = {
+    "aten::sparse_compressed_tensor.comp_plain_value_size": "masked_minimum_of_a_matrix_with_an_empty_row",
+}
+"""The operators of which torch itself makes a harmful call in some samples, each with its witness."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from tests.sweep.children import DEATHS
 from tests.sweep.passes import load
-from tests.sweep.settled import SETTLED
+from tests.sweep.settled import FAULTS_OF_TORCH, SETTLED
 
 FALSE_REFUSAL = "works plain, but not guarded"
 LOST_TYPE = "the error's type is no longer caught"
@@ -13,7 +13,7 @@ BUG = "a check failed"
 COLUMNS = ("calls", "ok", "raised", "refused", "crash", "hang", "stray")
 
 
-def complaint(name, plain, guarded):
+def complaint(name, plain, guarded, operator=None):
     """What is wrong with the guarded ending of a call, if anything."""
     if "bugs" in guarded:
         return BUG
@@ -22,8 +22,8 @@ def complaint(name, plain, guarded):
     if any("MemoryError" in ending.get("types", ()) for ending in (plain, guarded)):
         return None  # the sweep's own cap, which an earlier call in the same child may have used up
     if plain["end"] == "ok":
-        is_recorded = re.fullmatch(r"recorded \d+", name)
-        return FALSE_REFUSAL if is_recorded or guarded.get("rule") not in SETTLED else None
+        is_sound = re.fullmatch(r"recorded \d+", name) and operator not in FAULTS_OF_TORCH
+        return FALSE_REFUSAL if is_sound or guarded.get("rule") not in SETTLED else None
     # With several faults, torch and the guards may each name another.
     has_one_fault = "guess" not in name and " and " not in name
     if plain["end"] == "raised" and has_one_fault and plain["types"][0] not in guarded["types"]:
@@ -39,7 +39,7 @@ class Tally:
 
     def add(self, operator, name, ending, plain=None):
         self.counts.update(["calls", ending["end"], *(["stray"] if "stray" in ending else [])])
-        heading = ending["end"] if ending["end"] in DEATHS else plain and complaint(name, plain, ending)
+        heading = ending["end"] if ending["end"] in DEATHS else plain and complaint(name, plain, ending, operator)
         if heading:
             argument = name.partition(": ")[2].partition(" ")[0]
             self.listed[heading][operator, argument].append((name, ending))
