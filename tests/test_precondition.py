@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safetensorops
 from safetensorops import UnsafeOperationError, guard, install, precondition
 from safetensorops._checking import containment
+from safetensorops._compat import dispatcher
 from safetensorops._runtime import activation, engine
 from tests.core.support import needs_native
 from tests.isolation import ROOT, python
@@ -103,7 +104,9 @@ if torch.__version__ >= "2.6":
         "dynamo": compiled(backend="eager"),
         "aot_eager": compiled(backend="aot_eager", fullgraph=True),
         "dynamic": compiled(backend="aot_eager", dynamic=True),
-        "export": lambda pair, *operands: torch.export.export(Calling(pair), operands).module()(*operands),
+        "export": lambda pair, *operands: torch.export.export(Calling(pair), operands, strict=False).module()(
+            *operands
+        ),
     }
 by_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 
@@ -177,7 +180,26 @@ class TestCallersInCpp:
         with guard(strict=True):
             assert torch._C._dispatch_dump_table("aten::div.Tensor") != table
             assert repr(work()) == repr(before)
-        assert torch._C._dispatch_dump_table("aten::div.Tensor") == table
+        assert torch._C._dispatch_dump_table("aten::div.Tensor") == table or dispatcher.KERNELS_STAY
+
+    @pytest.mark.parametrize(
+        ("operator", "work"),
+        [
+            ("remainder", lambda counts: (counts % 3, 7 % counts, counts % 2.5, counts[0] % 3)),
+            ("fmod", lambda counts: counts.fmod(3)),
+            ("pow", lambda counts: (counts**2, 2.0**counts)),
+            ("bitwise_and", lambda counts: counts & 1),
+            ("xlogy", lambda counts: (torch.xlogy(counts, 2.0), torch.xlogy(2, counts))),
+            ("isin", lambda counts: (torch.isin(counts, 2), torch.isin(2, counts))),
+            ("searchsorted", lambda counts: torch.searchsorted(counts, 2.5)),
+        ],
+    )
+    def test_numbers_still_stand_for_tensors(self, operator, work):
+        counts = torch.arange(1, 5, dtype=torch.int32)
+        before = work(counts)
+        precondition(f"aten::{operator}", rule=RULE, remedy="none")(lambda: None)
+        with guard(strict=True):
+            assert repr(work(counts)) == repr(before)
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(["install", "define", "register"])], ids="-".join)

@@ -157,6 +157,8 @@ def host_backend(group: Any) -> str | None:
     """The name of what would carry this group's host tensors, such as "gloo"."""
     with tolerating(RuntimeError):  # there is none
         backend = group._get_backend(torch.device("cpu")) if hasattr(group, "_get_backend") else group
+        if type(backend).__name__ == "FakeProcessGroup":  # which has no name() in torch 2.6
+            return "fake"
         return None if backend is None else str(backend.name())
     return None
 

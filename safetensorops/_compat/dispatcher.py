@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from safetensorops._compat import dynamo, private, schemas
+from safetensorops._compat import aliasing, dynamo, private, schemas
 from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
@@ -29,7 +29,13 @@ _overload_of = private.needed("torch._C._get_operation_overload")
 _push_mode = private.needed("torch._C._push_on_torch_dispatch_stack")
 _pop_mode = private.needed("torch._C._pop_torch_dispatch_stack")
 _count_modes = private.needed("torch._C._len_torch_dispatch_stack")
+_takes_numbers = private.optional("torch._C._should_allow_numbers_as_tensors", lambda name: False)
 _share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dispatch_key")
+
+KERNELS_STAY = _share_kernel is None
+"""Another thread may be inside a kernel, waiting for the GIL. Where that cannot be kept alive, it is never removed."""
+
+_DTYPES_OF_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def without_kernels() -> str | None:
@@ -41,6 +47,21 @@ def without_kernels() -> str | None:
         "torch._C._dispatch_find_schema_or_throw",
         "torch._C._dispatch_keyset_full_after",
         "torch._C._get_operation_overload",
+    )
+
+
+def _wraps_numbers(schema: Schema) -> bool:
+    return schema.operator.startswith("aten::") and bool(_takes_numbers(schema.operator.removeprefix("aten::")))
+
+
+def _would_promote_otherwise(schema: Schema) -> bool:
+    """Whether another overload hands it numbers, as `t % 3` does, which it could pass on only as true tensors."""
+    if not schema.operator.startswith("aten::") or _wraps_numbers(schema) or not aliasing.is_elementwise(schema):
+        return False
+    return any(
+        (own.type, other.type) == ("Tensor", "number")
+        for sibling in schemas.schemas_of(schema.operator)
+        for own, other in zip(schema.parameters, sibling.parameters, strict=False)
     )
 
 
@@ -60,17 +81,29 @@ class Kernel:
 
     @staticmethod
     def is_possible(schema: Schema) -> bool:
-        return not _has_kernel(str(schema), _KEY)
+        return not _has_kernel(str(schema), _KEY) and not _would_promote_otherwise(schema)
 
     @dynamo.skipped
     def _onward(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         for index in self._operands:
-            # Torch has unwrapped a number that stood for a tensor, and only this way in wraps it again.
-            if index < len(args) and isinstance(args[index], (int, float, complex)):
-                self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
-                with without_torch_function():
-                    return self._call_kernel((keys & self._later_keys).highestPriorityTypeId(), *args, **kwargs)
+            if index < len(args) and type(args[index]) in _DTYPES_OF_NUMBERS:
+                return self._onward_with_numbers(keys & self._later_keys, args, kwargs)
         return self._redispatch(keys & self._later_keys, *args, **kwargs)
+
+    @dynamo.skipped_with_callees
+    def _onward_with_numbers(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Torch has unwrapped a number that stood for a tensor, and wraps it again only for some operators."""
+        with without_torch_function():
+            if _wraps_numbers(self._schema):
+                self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
+                return self._call_kernel(keys.highestPriorityTypeId(), *args, **kwargs)
+            operands = [
+                torch.tensor(value, dtype=_DTYPES_OF_NUMBERS[type(value)], device="cpu")
+                if index in self._operands and type(value) in _DTYPES_OF_NUMBERS
+                else value
+                for index, value in enumerate(args)
+            ]
+            return self._redispatch(keys, *operands, **kwargs)
 
     def register(self) -> None:
         operator, overload = self._schema.operator, self._schema.overload
@@ -84,8 +117,7 @@ class Kernel:
             self._library = library
 
     def deregister(self) -> None:
-        # Another thread may be inside the kernel, waiting for the GIL. Where that cannot be kept alive, it stays.
-        if self._library is not None and _share_kernel is not None:
+        if self._library is not None and not KERNELS_STAY:
             self._shared.append(_share_kernel(self.name, self._key))
             library, self._library = self._library, None
             library._destroy()
@@ -122,6 +154,9 @@ class _PassingOn:
         return function(*args, **(kwargs or {}))
 
 
+_PASSING_ON = _PassingOn()  # kept, since torch 2.6 touches a mode that it has popped and let go of
+
+
 def pass_through_python(at_end: Callable[[Callable[[], None]], object]) -> None:
     """Have each operator of this thread called from Python, until what is given to `at_end` is called."""
 
@@ -130,4 +165,4 @@ def pass_through_python(at_end: Callable[[Callable[[], None]], object]) -> None:
             _pop_mode(None)
 
     if not _count_modes() and at_end(pop):  # any other mode does as much
-        _push_mode(_PassingOn())
+        _push_mode(_PASSING_ON)

@@ -210,7 +210,7 @@ def scales_and_repeats_at_their_edges():
 def public_transforms_take_negative_dimensions():
     signal = torch.rand(3, 4, 5, requires_grad=True)
     again = torch.fft.irfftn(torch.fft.rfftn(signal, dim=(-1, 0)), s=(5, 3), dim=(-1, 0))
-    again.sum().backward()
+    again.backward(torch.rand(3, 4, 5))
     assert torch.allclose(again, signal, atol=1e-5)
     assert torch.quasirandom.SobolEngine(3, scramble=True).fast_forward(5).draw(4).shape == (4, 3)
 

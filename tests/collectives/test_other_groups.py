@@ -38,8 +38,12 @@ def on_a_python_group():
         dist.broadcast(column, group_src=0, group=Doubling(1, 2))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="the programs use newer arguments")
-@pytest.mark.parametrize("program", [on_the_fake_group, on_a_python_group])
+needs_unregistered_groups = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch takes no such group")
+
+
+@pytest.mark.parametrize(
+    "program", [on_the_fake_group, pytest.param(on_a_python_group, marks=needs_unregistered_groups)]
+)
 def test_no_rule_notices(program):
     ending = isolated(program, {"strict": True})
     assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
