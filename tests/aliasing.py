@@ -27,7 +27,7 @@ UNREPEATABLE = re.compile(
     "|jiterator"
 )
 REFUSE_FOR_SOME_SHAPES = re.compile(
-    "take_along_dim|unbind_copy|split_with_sizes_copy|_chunk_cat|histogram|inner|linear|lu_solve|solve_triangular"
+    "take_along_dim|unbind_copy|split_with_sizes_copy|_chunk_cat|histogram|inner|linear|lu_solve|solve_triangular|diff"
 )
 """For other shapes they let the same overlap through, so the guards repair it for all."""
 FILLER = 3
@@ -95,7 +95,7 @@ SHARINGS = {
 }
 
 
-def arrangements(leaves, written):
+def arrangements(leaves, written, updated):
     """Each is a name and a copy of the arguments, of which those at the positions `written` are the outputs."""
     for layout in LAYOUTS:
         own = [layout(leaf) if index in written else leaf for index, leaf in enumerate(separate(leaves))]
@@ -106,7 +106,8 @@ def arrangements(leaves, written):
         for name, chosen in (("inputs", read), ("all", read + written)):
             own = [channels_last(leaf) if index in chosen else leaf for index, leaf in enumerate(separate(leaves))]
             yield f"{name} channels last", own
-    for (name, share), target, source in itertools.product(SHARINGS.items(), written, read[:4]):
+    sources = [index for index in read[:4] if index not in updated]
+    for (name, share), target, source in itertools.product(SHARINGS.items(), written, sources):
         own = separate(leaves)
         if own[target].dtype == own[source].dtype and (pair := share(own[target], own[source])):
             own[target], own[source] = pair
@@ -132,6 +133,13 @@ def run(function, leaves, structure, written):
     args, kwargs = tree_unflatten(leaves, structure)
     function(*args, **kwargs)
     return [leaves[index] for index in written]
+
+
+def updated_by(function, leaves, structure):
+    """The positions of all that the call changes, such as running statistics: they are no mere operands."""
+    own = separate(leaves)
+    attempt(run, function, own, structure, [])
+    return [index for index, leaf in enumerate(leaves) if is_plain(leaf) and not is_close(own[index], leaf)]
 
 
 def reference(function, leaves, structure, written):
@@ -164,7 +172,7 @@ def outcomes(op, dtype, scope, options):
     calls = (each for sample in samples if (each := attempt(calls_of, op, sample)))
     for kind, function, arguments, written in itertools.chain(*itertools.islice(calls, options.samples)):
         leaves, structure = tree_flatten(arguments)
-        for name, own in arrangements(leaves, written):
+        for name, own in arrangements(leaves, written, updated_by(function, leaves, structure)):
             if (want := attempt(reference, function, own, structure, written)) is None:
                 continue
             with scope as findings:

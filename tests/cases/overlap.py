@@ -287,6 +287,26 @@ def triangles_into_batches_with_one_stride():
         holds(torch.tril(scores, out=out), scores.tril())
 
 
+def normalized_into(out, images):
+    statistics = torch.empty(3), torch.empty(3)
+    torch.native_batch_norm(images, None, None, None, None, True, 0.1, 1e-5, out=(out, *statistics))
+    assert torch.allclose(out, F.batch_norm(images, None, None, training=True), atol=1e-5)
+
+
+def channels_last_images():
+    return torch.arange(24.0).view(2, 2, 2, 3).permute(0, 3, 1, 2)
+
+
+@lookalike("strided-output")
+def channels_last_input_and_output():
+    normalized_into(torch.empty_like(channels_last_images()), channels_last_images())
+
+
+@repaired("operand-strides")
+def channels_last_input_and_a_contiguous_output():
+    normalized_into(torch.empty(2, 3, 2, 2), channels_last_images())
+
+
 @repaired("strided-output")
 def inverse_transform_along_one_dimension():
     for out in (torch.zeros(4, 3, dtype=torch.cfloat), torch.zeros(3, 4, dtype=torch.cfloat).t()):

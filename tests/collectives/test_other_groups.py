@@ -16,7 +16,8 @@ def on_the_fake_group():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
-    for tensor in (torch.ones(3, 2)[:, 0], memory.read_only(lambda flat: flat[:6:2]), torch.ones(3, device="meta")):
+    on_meta = [torch.ones(3, device="meta")] if torch.__version__ >= "2.13" else []
+    for tensor in (torch.ones(3, 2)[:, 0], memory.read_only(lambda flat: flat[:6:2]), *on_meta):
         dist.all_reduce(tensor)
         dist.broadcast(tensor, 0, async_op=True).wait()
         dist.reduce(tensor, 0)

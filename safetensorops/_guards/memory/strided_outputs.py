@@ -35,7 +35,10 @@ def write_contiguously(call: Call, /) -> object:
     strided = [each for each in written if not each.tensor.is_contiguous() and not each.overlaps_itself]
     if not strided or aliasing.heeds_strides_this_time(call.operator, call.arguments):
         return None
-    everyone = written + sharing.operands(call, READ)
+    read = sharing.operands(call, READ)
+    if read and all(aliasing.may_follow_input(call.operator, each.tensor, read[0].tensor) for each in strided):
+        return None
+    everyone = written + read
     if any(one.region.overlaps(other.region) for one, other in sharing.neighbours(everyone) if not other.is_written):
         return ASK_AGAIN  # `overlapping-write` has left it to torch, which allows it or refuses it
     # A copy, since a kernel may leave some of its output as it is.

@@ -33,6 +33,13 @@ def _has_channels_last(input: Tensor) -> bool:
     return input.dim() > 1 and input.size(1) > 1 and input.stride(1) == 1 and is_dense(input)
 
 
+def _misleads_the_out_kernel(input: Tensor, out: Tensor, training: bool) -> bool:
+    """It lays out the result as channels-last input is, and gets the statistics of any other strided input wrong."""
+    if any(input.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d)):
+        return (out.shape, out.stride()) != (input.shape, input.stride())
+    return training
+
+
 def _batch_norm_gradient(grad: str, saved: str, training: str) -> tuple[Clause, ...]:
     def check_statistics(arguments: Arguments) -> Any:
         names = saved if arguments[training] else "running_mean running_var"
@@ -85,6 +92,10 @@ def _ready_for_backward(
 contract(
     "batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_impl_index _batch_norm_with_update",
     _ready_for_backward,
+)
+contract(
+    "native_batch_norm.out _native_batch_norm_legit.out _native_batch_norm_legit.no_stats_out",
+    only_if(_misleads_the_out_kernel, contiguous("input")),
 )
 contract("_batch_norm_no_update", given("running_mean running_var"))
 
