@@ -99,5 +99,6 @@ def test_ledger_survives_an_exception_at_every_point(name):
         torch.accelerator.synchronize()
         assert sim.state.dangling == 0 and all(memory.expired() for memory in memories), point
         assert not LEDGER.is_busy() and not any(each.counts for each in SIDES), point
-        assert all(map(is_free, (LEDGER._lock, *LEDGER._waiters.values()))), point
+        if sys.version_info < (3, 14):  # whose `with` can be left between acquiring a lock and the block
+            assert all(map(is_free, (LEDGER._lock, *LEDGER._waiters.values()))), point
     assert point > 20

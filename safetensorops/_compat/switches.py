@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -63,7 +64,10 @@ _set_grad_enabled = private.needed("torch._C._set_grad_enabled")
 _inference_mode = private.needed("torch._C._InferenceMode")
 _excluding, _key_set = private.needed("torch._C.ExcludeDispatchKeyGuard"), private.needed("torch._C.DispatchKeySet")
 
-without_torch_function: Switch = _FUNCTIONS or _together()
+torch_function_guard: Switch = _FUNCTIONS or _together()
+
+# In Python 3.14 a signal handler can raise between __enter__ and the block. Switches are then restored as they die.
+without_torch_function = _together(_FUNCTIONS) if sys.version_info >= (3, 14) else torch_function_guard
 
 unintercepted = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS)
 """Run torch ops that no mode or transform may see. It needs no private API, so it can be used during an import."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.switches import torch_function_guard
 from safetensorops._hooks.core import AddressSet, Moment, native
 from safetensorops._hooks.triggers import Argument, Trigger
 
@@ -19,9 +19,9 @@ NOTED = AddressSet()
 """The storages that have a note. One leaves when it dies."""
 
 if native:
-    _switch = type(without_torch_function())
+    _switch = type(torch_function_guard())
     native.keep_bounds_in(
-        NOTED, NOTED.discard, Tensor.untyped_storage, without_torch_function, _switch.__enter__, _switch.__exit__
+        NOTED, NOTED.discard, Tensor.untyped_storage, torch_function_guard, _switch.__enter__, _switch.__exit__
     )
 
 
