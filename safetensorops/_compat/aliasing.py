@@ -81,7 +81,6 @@ _HEEDS_STRIDES = _Table(
     "cholesky cholesky_solve cholesky_inverse triangular_solve lu_solve qr geqrf svd inverse",
 )
 _IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy tril triu")
-_IGNORES_CHANNELS_LAST = _Table("avg_pool3d gelu narrow_copy tril triu linalg_lu")
 
 
 @cache
@@ -195,13 +194,6 @@ def _has_one_batch_stride(matrices: Tensor) -> bool:
     """Whether the stride of the last batch dimension leads from each matrix to the next."""
     sizes, strides = matrices.shape[:-2], matrices.stride()[:-2]
     return all(size == 1 or strides[dim] == strides[-1] * sizes[dim + 1 :].numel() for dim, size in enumerate(sizes))
-
-
-def may_follow_input(operator: str, out: Tensor, input: Tensor) -> bool:
-    """A kernel for channels-last input may take its output to be so too, and then a contiguous one would do harm."""
-    layouts = torch.channels_last, torch.channels_last_3d
-    is_shared = (out.is_contiguous(memory_format=each) and input.is_contiguous(memory_format=each) for each in layouts)
-    return not _IGNORES_CHANNELS_LAST.has(operator) and any(is_shared)
 
 
 def ignores_strides(operator: str) -> bool:

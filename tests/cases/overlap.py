@@ -307,6 +307,13 @@ def channels_last_input_and_a_contiguous_output():
     normalized_into(torch.empty(2, 3, 2, 2), channels_last_images())
 
 
+@repaired("operand-strides")
+def transposed_convolution_of_channels_last_input_into_a_contiguous_output():
+    convolve, weight = torch.ops.aten.slow_conv_transpose2d, torch.arange(6.0).view(3, 2, 1, 1)
+    out = convolve.out(channels_last_images(), weight, [1, 1], out=torch.empty(2, 2, 2, 2))
+    holds(out, convolve(channels_last_images().contiguous(), weight, [1, 1]))
+
+
 @repaired("strided-output")
 def inverse_transform_along_one_dimension():
     for out in (torch.zeros(4, 3, dtype=torch.cfloat), torch.zeros(3, 4, dtype=torch.cfloat).t()):

@@ -36,13 +36,13 @@ def write_contiguously(call: Call, /) -> object:
     if not strided or aliasing.heeds_strides_this_time(call.operator, call.arguments):
         return None
     read = sharing.operands(call, READ)
-    if read and all(aliasing.may_follow_input(call.operator, each.tensor, read[0].tensor) for each in strided):
-        return None
     everyone = written + read
     if any(one.region.overlaps(other.region) for one, other in sharing.neighbours(everyone) if not other.is_written):
         return ASK_AGAIN  # `overlapping-write` has left it to torch, which allows it or refuses it
     # A copy, since a kernel may leave some of its output as it is.
     staged = [(each, each.tensor.contiguous()) for each in strided]
+    # Some kernels lay out their result as the input is.
+    inputs = [(each, each.tensor.contiguous()) for each in read if _is_channels_last(each.tensor)]
 
     def finish(result: object) -> Instead:
         afterwards(partial(_copy_back, staged))
@@ -53,7 +53,11 @@ def write_contiguously(call: Call, /) -> object:
             )
         return Instead(_with_originals(result, {id(copy): each.tensor for each, copy in staged}))
 
-    return Followup(*sharing.with_others(call, staged), after=finish)
+    return Followup(*sharing.with_others(call, staged + inputs), after=finish)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return any(tensor.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d))
 
 
 @STRIDED_OUTPUT.before(*aten("fft_ihfft2 fft_ihfftn"), when=given("out"))

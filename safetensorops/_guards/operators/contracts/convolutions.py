@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX
@@ -20,6 +21,10 @@ def _has_kernel_axes(weight: Tensor) -> bool:
     return weight.dim() > 2
 
 
+def _is_not_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or not tensor.is_contiguous(memory_format=torch.channels_last)
+
+
 for _dims, _operators in {
     2: "slow_conv_transpose2d _slow_conv2d_backward",
     3: "slow_conv_transpose3d slow_conv3d slow_conv3d_forward",
@@ -32,6 +37,10 @@ for _dims, _operators in {
 
 contract("slow_conv_transpose2d slow_conv_transpose3d _slow_conv2d_backward", within("padding", -INT32_MAX, INT32_MAX))
 contract("slow_conv_transpose2d", shapes(weight="_ _ _ _"))
+contract(  # the kernel lays out its result as these are
+    "slow_conv_transpose2d.out",
+    only_if(lambda out: out.numel() and out.is_contiguous(), contiguous("self weight", test=_is_not_channels_last)),
+)
 contract("mkldnn_convolution", contiguous("bias"))
 contract(
     "_slow_conv2d_backward",
