@@ -1,6 +1,6 @@
 """Print, per family of hazards, how many cases plain torch, its debug switches and each tier contain.
 
-A case is contained if it is seen to raise, to make a finding, or to end well where plain torch was seen to go wrong.
+A case is contained if it is seen to raise, or to end well: with a finding, or where plain torch was seen to go wrong.
 """
 
 import argparse
@@ -29,8 +29,8 @@ def debug_switches():
 
 
 @contextmanager
-def on_simulated_device(switches):
-    with rigs.using("sim"), switches():
+def on_simulated_device(rig, switches):
+    with rigs.using(rig), switches():
         yield
 
 
@@ -46,7 +46,7 @@ COLUMNS = {
 def ending_of(case, column):
     options, switches = COLUMNS[column]
     if isinstance(case, copies.Case):
-        return isolated(case.function, options, around=partial(on_simulated_device, switches))
+        return isolated(case.function, options, around=partial(on_simulated_device, case.simulation, switches))
     return isolated(case.function, options, around=switches, seconds=3 if case.hangs else 120)
 
 
