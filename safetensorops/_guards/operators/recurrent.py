@@ -28,7 +28,7 @@ _ONEDNN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 @RNN_SHAPES.requires("aten::lstm_cell", "aten::gru_cell")
 def check_cell(input: Tensor, hx: Tensor | Sequence[Tensor], w_ih: Tensor, w_hh: Tensor) -> str | Fault | None:
     states, gates = ([hx], _GRU_GATES) if isinstance(hx, Tensor) else (hx, _LSTM_GATES)
-    if not states:
+    if not states or not isinstance(states[0], Tensor):
         return None
     if (state := states[0]).dim() > 2:
         return Fault(

@@ -32,7 +32,7 @@ def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
 @clause(OPERAND_SHAPES)
 def _bias_has_its_dtype(qkv_bias: Tensor, query: Any = None, qkv: Any = None) -> str | None:
     name, input = ("query", query) if qkv is None else ("qkv", qkv)
-    if qkv_bias.is_floating_point() and qkv_bias.element_size() < input.element_size():
+    if input is not None and qkv_bias.is_floating_point() and qkv_bias.element_size() < input.element_size():
         return f"qkv_bias has dtype {qkv_bias.dtype}, but {name} has {input.dtype}"
     return None
 

@@ -82,7 +82,9 @@ contract("range.step range.out", _step_survives)
 
 @clause(OPERAND_SHAPES)
 def _writes_its_own_dtype(self: Tensor, out: Tensor) -> str | None:
-    return None if out.dtype == self.dtype else f"out has dtype {out.dtype}, but self has {self.dtype}"
+    if out.dtype == self.dtype or self.is_quantized:
+        return None
+    return f"out has dtype {out.dtype}, but self has {self.dtype}"
 
 
 contract("_logcumsumexp.out", _writes_its_own_dtype)
