@@ -111,7 +111,7 @@ def _act(rule: Rule, reporter: Rule, remedy: str, call: Call, answer: Any) -> An
         return Followup(after=lambda result: refuse_backward(rule, tensors_in([result])[0], fault.message))
     if fault.in_backward and was_told_by_node(rule):
         return ASK_AGAIN
-    if rule.name in _told_before_first_run and not rule.refuses() and places.is_in_graph():
+    if rule.name in _told_before_first_run and not rule.refuses() and places.is_in_graph(tracing.GRAPH_RUNNERS):
         _told_before_first_run.discard(rule.name)
         rule.count_as_told(is_repair=False)
     else:

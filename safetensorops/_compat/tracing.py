@@ -10,6 +10,9 @@ from torch import Tensor
 from safetensorops._compat import private
 from safetensorops._compat.switches import unobserved
 
+GRAPH_RUNNERS = ("torch._inductor.", "torch.fx.interpreter")
+"""The modules that call the operators of a traced graph."""
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _context = private.optional("torch._guards.TracingContext.try_get", lambda: None)
 _compile_context = private.optional("torch._guards.CompileContext.try_get", lambda: None)

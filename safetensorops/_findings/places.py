@@ -16,7 +16,6 @@ STACK_DEPTH = 16
 _NOT_THE_USER = {"safetensorops", "torch", "functorch", "numpy", "typing_extensions", "wrapt"}
 _PASSING_ON = ("__torch_function__", "__torch_dispatch__")
 _GENERATED = r"^<eval_with_key>|_autograd[/\\]\w+\.py:codegen\("  # the code of FX graphs, and of AOTAutograd's wrappers
-_GRAPH_RUNNERS = ("torch._inductor.", "torch.fx.interpreter")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSOLE_SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
 _INSTALLED = r"[/\\](?:site|dist)-packages[/\\]"
@@ -94,12 +93,12 @@ def describe(frame: FrameType) -> Frame:
     return Frame(name_of(code.co_filename), frame.f_lineno or code.co_firstlineno, code.co_name)
 
 
-def is_in_graph() -> bool:
-    """Whether the present call comes from the code of a compiled or exported graph."""
+def is_in_graph(runners: tuple[str, ...]) -> bool:
+    """Whether the present call comes from the code of a graph, or from a module whose name starts as a runner's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
         module = str(frame.f_globals.get("__name__"))
-        if re.search(_GENERATED, frame.f_code.co_filename) or module.startswith(_GRAPH_RUNNERS):
+        if re.search(_GENERATED, frame.f_code.co_filename) or module.startswith(runners):
             return True
         frame = frame.f_back
     return False
