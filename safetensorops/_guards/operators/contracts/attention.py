@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from safetensorops._guards.operators.contracts.clauses import (
+    Arguments,
+    Clause,
     clause,
     contiguous,
     contract,
@@ -29,12 +29,14 @@ def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
     return None
 
 
-@clause(OPERAND_SHAPES)
-def _bias_has_its_dtype(qkv_bias: Tensor, query: Any = None, qkv: Any = None) -> str | None:
-    name, input = ("query", query) if qkv is None else ("qkv", qkv)
-    if input is not None and qkv_bias.is_floating_point() and qkv_bias.element_size() < input.element_size():
-        return f"qkv_bias has dtype {qkv_bias.dtype}, but {name} has {input.dtype}"
-    return None
+def _bias_as_wide_as(name: str) -> Clause:
+    def check(arguments: Arguments) -> str | None:
+        bias, input = arguments["qkv_bias"], arguments[name]
+        if bias is None or input is None or not bias.is_floating_point() or bias.element_size() >= input.element_size():
+            return None
+        return f"qkv_bias has dtype {bias.dtype}, but {name} has {input.dtype}"
+
+    return Clause(OPERAND_SHAPES, ("qkv_bias", name), check)
 
 
 contract(
@@ -61,12 +63,12 @@ contract(
     shapes(query="B H L E", out="B H L E", grad_out="B H L E", logsumexp="B H L"),
     contiguous("query key value out", test=has_contiguous_rows),
 )
-contract("_native_multi_head_attention", within("num_head", 1), _bias_has_its_dtype)
+contract("_native_multi_head_attention", within("num_head", 1), _bias_as_wide_as("query"))
 contract("_transformer_encoder_layer_fwd", within("num_heads", 1))
 contract(
     "_transform_bias_rescale_qkv",
     within("num_heads", 1),
     shapes(qkv="_ _ F", qkv_bias="#F"),
     nonempty("qkv"),
-    _bias_has_its_dtype,
+    _bias_as_wide_as("qkv"),
 )
