@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from safetensorops._compat import aliasing, dynamo, private, schemas
+from safetensorops._compat import aliasing, dynamo, garbage, private, schemas
 from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
@@ -128,7 +128,10 @@ _registered: set[Kernel] = set()
 
 def _may_another_thread_dispatch() -> bool:
     """One that is in the standard library is waiting, and cannot start an operator without the GIL."""
-    frames, own = sys._current_frames(), threading.get_ident()
+    # Before Python 3.12 a collection can start inside this call and let those threads run on, which ruins their frames.
+    with garbage.collection_paused():
+        frames = sys._current_frames()
+    own = threading.get_ident()
     others = (frames[each.ident] for each in threading.enumerate() if each.ident != own and each.ident in frames)
     return any(each.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names for each in others)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from types import ModuleType
 
-from safetensorops._compat import dynamo, process_group
+from safetensorops._compat import dynamo, garbage, process_group
 from safetensorops._findings import context, project, settings
 from safetensorops._findings.context import Scope
 from safetensorops._findings.project import Project
@@ -162,16 +161,11 @@ def _engine() -> ModuleType:
     from safetensorops._hooks import crashes
 
     # Our thousands of lasting objects would set off a full collection, which would double the time that this takes.
-    collects = gc.isenabled()
-    try:
-        gc.disable()
+    with garbage.collection_paused():
         from safetensorops._runtime import engine, operators
 
         operators.python_routes()
         operators.look_for_ops()
-    finally:
-        if collects:
-            gc.enable()
     engine.on_idle = _refresh
     current.on_change = crashes.record_to
     return engine
