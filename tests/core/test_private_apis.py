@@ -76,7 +76,12 @@ WITHOUT_EACH = """
         if os.waitpid(child, 0)[1]:
             print(path, "crashed", flush=True)
 """
-NEEDED_BY_TORCH = {"torch._C._set_grad_enabled", "torch._C._functorch.is_functorch_wrapped_tensor"}
+NEEDED_BY_TORCH = {
+    "torch._C._functorch.is_functorch_wrapped_tensor",
+    "torch._C._set_grad_enabled",
+    "torch._ops.OpOverload",
+    "torch._ops.OpOverloadPacket",
+}
 
 
 def can_be_deleted(path):
