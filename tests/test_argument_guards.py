@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._compat import dispatcher
+from safetensorops._compat import dispatcher, dynamo
 from tests import simdev
 from tests.isolation import isolated
 from tests.simdev import rigs
@@ -59,7 +59,8 @@ def test_ordinary_call_runs_no_check_the_second_time(name):
             call()
         finally:
             sys.setprofile(None)
-    modules -= {dispatcher.__name__} if dispatcher.KERNELS_STAY else set()  # from the strict tier of other tests
+    if dispatcher.KERNELS_STAY:  # from the strict tier of other tests, with the wrapper that pauses the compiler
+        modules -= {dispatcher.__name__, dynamo.__name__}
     assert modules and not {module for module in modules if module.startswith("safetensorops")}
 
 
