@@ -2,7 +2,13 @@
 
 import itertools
 import re
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from operator import methodcaller
+from queue import SimpleQueue
 from unittest import mock
 
 import numpy as np
@@ -181,6 +187,36 @@ class TestCallersInCpp:
             assert torch._C._dispatch_dump_table("aten::div.Tensor") != table
             assert repr(work()) == repr(before)
         assert torch._C._dispatch_dump_table("aten::div.Tensor") == table or dispatcher.KERNELS_STAY
+
+    @pytest.mark.skipif(dispatcher.KERNELS_STAY, reason="this torch cannot remove a kernel")
+    @pytest.mark.parametrize(
+        ("pool", "start"),
+        [
+            (ThreadPoolExecutor, lambda pool, call: pool.submit(call, True)),
+            (ThreadPool, lambda pool, call: pool.apply_async(call, [True])),
+            (ThreadPool, lambda pool, call: pool.map_async(call, [True])),
+            (ThreadPool, lambda pool, call: pool.starmap_async(call, [[True]])),
+        ],
+        ids=["submit", "apply", "map", "starmap"],
+    )
+    def test_kernels_stay_while_a_pool_is_inside_a_builtin(self, pool, start):
+        """As in `pool.submit(torch.div, a, b)`, the thread has no frame outside the standard library."""
+        precondition("aten::div", rule=RULE, remedy="none")(lambda input: None)
+        table, entered, gate = torch._C._dispatch_dump_table("aten::div.Tensor"), SimpleQueue(), SimpleQueue()
+        enter_and_wait = map(methodcaller("__call__"), [partial(entered.put, None), gate.get])
+        with pool(1) as threads:
+            try:
+                with guard(strict=True):
+                    start(threads, partial(deque, enter_and_wait))
+                    entered.get(timeout=60)
+                assert torch._C._dispatch_dump_table("aten::div.Tensor") != table
+            finally:
+                gate.put(None)
+        if pool is ThreadPool:
+            threads.join()
+        with guard(strict=True):
+            pass
+        assert torch._C._dispatch_dump_table("aten::div.Tensor") == table
 
     @pytest.mark.parametrize(
         ("operator", "work"),

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ KERNELS_STAY = _share_kernel is None
 """Another thread may be inside a kernel, waiting for the GIL. Where that cannot be kept alive, it is never removed."""
 
 _DTYPES_OF_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+# Where threads and pools call their task. A builtin, as in `pool.submit(torch.add, a, b)`, adds no frame of its own.
+_TASK_RUNNERS = frozenset({"run", "worker", "mapstar", "starmapstar"})
 
 
 def without_kernels() -> str | None:
@@ -126,14 +129,19 @@ class Kernel:
 _registered: set[Kernel] = set()
 
 
+def _is_waiting(frame: FrameType) -> bool:
+    """A thread in the standard library is waiting, and cannot start an operator without the GIL."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in sys.stdlib_module_names and frame.f_code.co_name not in _TASK_RUNNERS
+
+
 def _may_another_thread_dispatch() -> bool:
-    """One that is in the standard library is waiting, and cannot start an operator without the GIL."""
     # Before Python 3.12 a collection can start inside this call and let those threads run on, which ruins their frames.
     with garbage.collection_paused():
         frames = sys._current_frames()
     own = threading.get_ident()
     others = (frames[each.ident] for each in threading.enumerate() if each.ident != own and each.ident in frames)
-    return any(each.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names for each in others)
+    return not all(map(_is_waiting, others))
 
 
 def activate(kernels: Collection[Kernel]) -> None:
