@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from safetensorops._compat.schemas import schemas_of
-from safetensorops._guards.operators.contracts.clauses import CONTRACTS, is_dense
+from safetensorops._compat.tensors import is_dense
+from safetensorops._guards.operators.contracts.clauses import CONTRACTS
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._runtime import registry  # noqa: F401  # which loads every contract
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,6 +12,7 @@ from typing_extensions import Self
 
 from safetensorops._compat import storage_flags
 from safetensorops._compat.switches import unobserved, unversioned
+from safetensorops._compat.tensors import storage_of
 
 _SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
 
@@ -71,3 +72,8 @@ class Geometry(NamedTuple):
 def bytes_needed(tensor: Tensor) -> int:
     """The size that the storage must have for this tensor."""
     return 0 if tensor.dtype in _SUB_BYTE_DTYPES else Geometry.of(tensor).end * tensor.element_size()
+
+
+def is_in_memory(value: Any) -> bool:
+    """Whether this is a real, strided tensor that its storage can hold."""
+    return (storage := storage_of(value)) is not None and bytes_needed(value) <= storage.nbytes()

@@ -43,6 +43,10 @@ class Region(NamedTuple):
     def nbytes(self) -> int:
         return self.length * math.prod(last + 1 for _, last in self.axes)
 
+    def width(self, period: int) -> int:
+        """At most how many consecutive places its bytes lie in, if addresses are taken modulo `period`."""
+        return self.length + sum(stride * last for stride, last in self.axes if stride % period)
+
     def contains(self, other: Region) -> bool:
         return self == other or (not self.axes and self.start <= other.start and other.stop <= self.stop)
 

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from safetensorops._checking.geometry import bytes_needed
+from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import unobserved
-from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
 
@@ -41,7 +40,7 @@ UNREADABLE: list[Callable[[Tensor], object]] = []
 
 def can_scan(value: Any) -> bool:
     """Whether this is an ordinary tensor whose values it is safe to look at."""
-    if storage_of(value) is None or bytes_needed(value) > value.untyped_storage().nbytes():
+    if not is_in_memory(value):
         return False  # memory that has been freed is for other rules to report
     if any(is_unreadable(value) for is_unreadable in UNREADABLE):
         return False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import is_dense
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +67,6 @@ def is_pinned(tensor: Tensor) -> bool:
 def _is_one_block(source: Tensor, destination: Tensor, casts: bool) -> bool:
     if source.is_contiguous():
         return source.numel() == destination.numel()  # or it is broadcast
-    if casts or (source.shape, source.stride()) != (destination.shape, destination.stride()):
-        return False
-    elements = 1
-    for stride, size in sorted(zip(source.stride(), source.shape, strict=True)):
-        if size != 1 and stride != elements:
-            return False
-        elements *= size
-    return True
+    return (
+        not casts and (source.shape, source.stride()) == (destination.shape, destination.stride()) and is_dense(source)
+    )

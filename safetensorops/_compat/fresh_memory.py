@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat import private
+from safetensorops._compat.tensors import PLAIN_TYPES
 
 FACTORIES = "empty empty_like empty_strided new_empty new_empty_strided"
 NEWER_FACTORIES = "empty_permuted"
@@ -49,7 +50,7 @@ def local_part(tensor: Tensor) -> Tensor | None:
     """The plain tensor that holds this one's data. None for a subclass whose factories may do anything."""
     if type(tensor).__name__ == "DTensor" and type(tensor).__module__.startswith("torch.distributed."):
         tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor if type(tensor) in (Tensor, torch.nn.Parameter) else None
+    return tensor if type(tensor) in PLAIN_TYPES else None
 
 
 def only_carries(operator: str, arguments: Mapping[str, Any]) -> bool:

@@ -57,7 +57,7 @@ SWITCHES = (
 )
 CAPTURE_BEGINS = tuple(f"{kind}.capture_begin" for kind in _GRAPHS)
 CAPTURE_ENDS = tuple(f"{kind}.capture_end" for kind in _GRAPHS)
-BACKWARD = "torch._C._ImperativeEngine.run_backward"
+
 
 untyped_storage: Callable[[Tensor], UntypedStorage] = Tensor.untyped_storage
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")

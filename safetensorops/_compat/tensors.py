@@ -21,7 +21,7 @@ is_functional: Callable[[Tensor], bool] = private.optional("torch._is_functional
 inside_functional: Callable[[Tensor], Tensor] = private.needed("torch._from_functional_tensor")
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _has_storage = private.optional("torch._C._has_storage", lambda tensor: tensor.layout is torch.strided)
 _is_transformed = private.optional("torch._C._functorch.is_functorch_wrapped_tensor", _never)
 _unwrap = private.needed("torch._C._functorch.get_unwrapped")
@@ -32,7 +32,7 @@ def is_real(value: Any) -> bool:
 
     Fake, meta, functional and functorch-wrapped tensors are not, nor are subclasses that intercept dispatch.
     """
-    if type(value) not in _PLAIN_TYPES and not (
+    if type(value) not in PLAIN_TYPES and not (
         isinstance(value, Tensor) and type(value).__torch_dispatch__ is _PLAIN_DISPATCH
     ):
         return False
@@ -52,6 +52,20 @@ def storage_of(value: Any) -> UntypedStorage | None:
     if is_real(value) and _has_storage(value) and not value.is_nested:
         return value.untyped_storage()  # type: ignore[no-any-return]
     return None
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return not tensor.numel()
+        expected *= size
+    return True
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return any(tensor.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d))
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import Operator, Rule
 from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import autograd
-from safetensorops._compat.tensors import storage_of
+from safetensorops._compat.tensors import is_dense, storage_of
 from safetensorops._hooks.triggers import held, nonempty
 
 _FUSED = [f"aten::_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
@@ -77,7 +77,7 @@ def _pair_up(left: Tensor, right: Tensor) -> bool:
         return True
     a, b = Geometry.of(left), Geometry.of(right)
     same_order = all(size == 1 or x == y for size, x, y in zip(a.sizes, a.strides, b.strides, strict=False))
-    return a.sizes == b.sizes and same_order and a.gapless_end - a.offset == left.numel()
+    return a.sizes == b.sizes and same_order and is_dense(left)
 
 
 # early-fused-step

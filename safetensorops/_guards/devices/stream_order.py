@@ -8,7 +8,7 @@ from typing import Any
 from safetensorops._checking import causes
 from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
-from safetensorops._compat import streams, transfers
+from safetensorops._compat import autograd, streams, transfers
 from safetensorops._compat.streams import Backend, Event, Stream, backend_of, key_of
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
@@ -131,8 +131,8 @@ def note_collective(*_: Any, **__: Any) -> None:
     CLOCKS.doubt(filter(None, [_key_or_current(None)]))
 
 
-@UNORDERED_COPY.before(streams.BACKWARD, when=_SWITCHED & BUSY, **UNTIL_IDLE)
-@UNORDERED_COPY.after(streams.BACKWARD, when=_SWITCHED, **UNTIL_IDLE)
+@UNORDERED_COPY.before(autograd.RUN_BACKWARD, when=_SWITCHED & BUSY, **UNTIL_IDLE)
+@UNORDERED_COPY.after(autograd.RUN_BACKWARD, when=_SWITCHED, **UNTIL_IDLE)
 def note_backward(*_: Any, **__: Any) -> None:
     CLOCKS.doubt_for_backward()
 

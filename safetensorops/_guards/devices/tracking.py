@@ -6,7 +6,6 @@ import weakref
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safetensorops._checking import causes
@@ -14,14 +13,12 @@ from safetensorops._compat import storages
 from safetensorops._compat.backends import is_pinned
 from safetensorops._compat.parts import parts_of
 from safetensorops._compat.streams import Backend, backend_of
-from safetensorops._compat.tensors import base_of, is_real
+from safetensorops._compat.tensors import PLAIN_TYPES, base_of, is_real
 from safetensorops._guards.devices.homes import HOMES
 from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._guards.devices.ledger.book import COPY_WEIGHT
 from safetensorops._guards.devices.ledger.records import ARRIVING, COPIED_FROM, COPIED_TO, LEAVING, span_of
 from safetensorops._hooks.copies import Exemption, Recipe, Side
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def track(source: Any, destination: Any, *, is_fresh: bool = False) -> Recipe | Exemption | None:
@@ -32,7 +29,7 @@ def track(source: Any, destination: Any, *, is_fresh: bool = False) -> Recipe | 
         _track_unpaired(destinations, sources or [source], arrives=True, is_fresh=is_fresh)
         return None
     recipes = [_track_pair(*pair, is_fresh) for pair in zip(sources, destinations, strict=True)]
-    is_plain = type(source) in _PLAIN_TYPES and type(destination) in _PLAIN_TYPES and len(recipes) == 1
+    is_plain = type(source) in PLAIN_TYPES and type(destination) in PLAIN_TYPES and len(recipes) == 1
     return recipes[0] if is_plain and not LEDGER.captures else None
 
 

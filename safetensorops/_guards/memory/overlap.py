@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.call import Call
+from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
 from safetensorops._compat import aliasing
 from safetensorops._compat.schemas import Schema
@@ -73,7 +74,7 @@ def separate_operands(call: Call, /) -> object:
 
 @OVERLAPPING_WRITE.before(*aten("__setitem__"), when=selection_may_overlap("self", "index", "value"), **_OPTIONS)
 def separate_assigned_value(call: Call, /, self: Tensor, index: Any) -> object:
-    if not sharing.is_in_memory(self) or (target := indexing.reach(self, index)) is None:
+    if not is_in_memory(self) or (target := indexing.reach(self, index)) is None:
         return ASK_AGAIN
     read = [each for each in sharing.operands(call, READ) if each.name == "value" or each.tensor.dim() > 0]
     operator = "aten::copy_" if indexing.makes_view(index) else "aten::index_put_"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import bytes_needed
+from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.regions import Region
 from safetensorops._compat import storages
 from safetensorops._compat.schemas import Role
-from safetensorops._compat.tensors import storage_of
+from safetensorops._compat.tensors import is_dense
 
 
 class Operand(NamedTuple):
@@ -33,10 +33,6 @@ class Operand(NamedTuple):
         return self.name if self.position is None else f"{self.name}[{self.position}]"
 
     @property
-    def is_dense(self) -> bool:
-        return not self.region.axes and self.region.length == self.tensor.numel() * self.tensor.element_size()
-
-    @property
     def overlaps_itself(self) -> bool:
         """It errs towards True, for axes that are woven into each other."""
         reached = 0
@@ -45,11 +41,6 @@ class Operand(NamedTuple):
                 return self.tensor.numel() > 0
             reached += stride * (size - 1)
         return False
-
-
-def is_in_memory(value: Any) -> bool:
-    """Whether this is a real, strided tensor that its storage can hold."""
-    return (storage := storage_of(value)) is not None and bytes_needed(value) <= storage.nbytes()
 
 
 def operands(call: Call, role: Role) -> list[Operand]:
@@ -110,18 +101,14 @@ def _arcs(run: list[Operand]) -> Iterator[tuple[int, int, Operand]]:
     """Where each lies within a period that all have in common, so that the columns of a table come apart."""
     regions = [each.region for each in run]
     periods = {math.gcd(*(each.axes[end][0] for each in regions if each.axes)) for end in (0, -1)} - {0}
-    period = min(periods, key=lambda period: sum(_width(each, period) for each in regions) / period, default=0)
+    period = min(periods, key=lambda period: sum(each.width(period) for each in regions) / period, default=0)
     for operand in run:
         start, width = operand.region.start, operand.region.length
         if period:
-            start, width = start % period, _width(operand.region, period)
+            start, width = start % period, operand.region.width(period)
         yield start, start + width, operand
         if 0 < period < start + width:
             yield start - period, start + width - period, operand
-
-
-def _width(region: Region, period: int) -> int:
-    return region.length + sum(stride * last for stride, last in region.axes if stride % period)
 
 
 def _steps(tensor: Tensor, dims: int) -> list[tuple[int, int]]:
@@ -158,4 +145,4 @@ def is_own_slice(written: Operand, read: Operand) -> bool:
 def is_visible_to_torch(written: Operand, read: Operand) -> bool:
     """Whether torch's own checks can see that these two overlap, which they do."""
     mine, theirs = (storages.address(each.tensor.untyped_storage()) for each in (written, read))
-    return written.tensor is read.tensor or (written.is_dense and read.is_dense and mine == theirs)
+    return written.tensor is read.tensor or (is_dense(written.tensor) and is_dense(read.tensor) and mine == theirs)

@@ -21,6 +21,7 @@ from safetensorops._checking.rule import Check, Followup, Instead, Operator, Rul
 from safetensorops._checking.scanning import can_scan
 from safetensorops._compat import collectives, works
 from safetensorops._compat.switches import unobserved, unversioned
+from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._hooks.triggers import not_contiguous, on_device
 
 # Rules run in the order of their names, so those on freed and read-only memory see the operands before they go.
@@ -39,8 +40,7 @@ Order = tuple[int, ...]
 
 def _order(tensor: Tensor) -> Order | None:
     """None if the tensor has gaps or overlaps itself."""
-    geometry = Geometry.of(tensor)
-    return _order_of(geometry) if geometry.gapless_end - geometry.offset == tensor.numel() else None
+    return _order_of(Geometry.of(tensor)) if is_dense(tensor) else None
 
 
 def _order_of(geometry: Geometry) -> Order:
@@ -217,7 +217,7 @@ def repair_reduce_scatter(
 @_guard("c10d::alltoall_base_")
 def repair_all_to_all(call: Call, /, output: Tensor, input: Tensor) -> Followup | None:
     """Both are cut into rows. Torch raises for an input that is neither contiguous nor channels-last."""
-    if _gloo_group(call) is None or not _is_in_a_memory_format(input):
+    if _gloo_group(call) is None or not (input.is_contiguous() or is_channels_last(input)):
         return None
     used = [tensor for tensor in (output, input) if tensor.numel()]
     rows = {_order_of_rows(tensor) for tensor in used}
@@ -226,11 +226,6 @@ def repair_all_to_all(call: Call, /, output: Tensor, input: Tensor) -> Followup 
     stand_ins = _StandIns()
     output, input = stand_ins.replace(output, is_written=True), stand_ins.replace(input)
     return stand_ins.in_place_of(call, output=output, input=input)
-
-
-def _is_in_a_memory_format(tensor: Tensor) -> bool:
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return any(tensor.is_contiguous(memory_format=each) for each in formats)
 
 
 def _order_of_rows(tensor: Tensor) -> tuple[torch.Size, Order] | None:

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from safetensorops._checking.call import Call
 from safetensorops._checking.containment import afterwards
+from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule, aten
 from safetensorops._compat import aliasing
 from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.tensors import is_channels_last
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
@@ -42,7 +44,7 @@ def write_contiguously(call: Call, /) -> object:
     # A copy, since a kernel may leave some of its output as it is.
     staged = [(each, each.tensor.contiguous()) for each in strided]
     # Some kernels lay out their result as the input is.
-    inputs = [(each, each.tensor.contiguous()) for each in read if _is_channels_last(each.tensor)]
+    inputs = [(each, each.tensor.contiguous()) for each in read if is_channels_last(each.tensor)]
 
     def finish(result: object) -> Instead:
         afterwards(partial(_copy_back, staged))
@@ -56,14 +58,10 @@ def write_contiguously(call: Call, /) -> object:
     return Followup(*sharing.with_others(call, staged + inputs), after=finish)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    return any(tensor.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d))
-
-
 @STRIDED_OUTPUT.before(*aten("fft_ihfft2 fft_ihfftn"), when=given("out"))
 def fill_forgotten_output(self: Tensor, s: Any, dim: Any, norm: str | None, out: Tensor) -> Followup | None:
     """Along a single dimension these never write to `out`, whatever its strides."""
-    if len(dim or s or self.shape) != 1 or not (sharing.is_in_memory(self) and sharing.is_in_memory(out)):
+    if len(dim or s or self.shape) != 1 or not (is_in_memory(self) and is_in_memory(out)):
         return None
 
     def finish(_: object) -> None:

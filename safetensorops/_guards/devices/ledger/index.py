@@ -30,8 +30,8 @@ class Index:
         """Adding one again does no harm."""
         side, address, start, length, axes = span
         region = Region(start, length, axes)
-        period = min((stride for stride, _ in axes), key=lambda stride: _width(region, stride) / stride, default=1)
-        bounds = period, _rounded_up(_width(region, period)), _rounded_up(region.stop - start)
+        period = min((stride for stride, _ in axes), key=lambda stride: region.width(stride) / stride, default=1)
+        bounds = period, _rounded_up(region.width(period)), _rounded_up(region.stop - start)
         rows = self._shelves.setdefault(address if side.is_on_host else ON_DEVICES, {}).setdefault(bounds, [])
         key = start % period, start, length, axes, id(side)
         at = bisect_left(rows, key)
@@ -41,17 +41,12 @@ class Index:
         """The positions of all the spans that overlap a region, and of a few of their neighbours."""
         stop = region.stop
         for (period, width, extent), rows in list(self._shelves.get(address, {}).items()):
-            for low, high in _phases(region.start - width + 1, region.start + _width(region, period), period):
+            for low, high in _phases(region.start - width + 1, region.start + region.width(period), period):
                 at = bisect_left(rows, (low,))
                 while at < len(rows) and (phase := rows[at][0]) < high:
                     first, last = bisect_left(rows, (phase, region.start - extent)), bisect_left(rows, (phase, stop))
                     yield from (row[-1] for row in rows[first:last])
                     at = bisect_left(rows, (phase + 1,))
-
-
-def _width(region: Region, period: int) -> int:
-    """How many consecutive phases the region's bytes lie in, at most."""
-    return region.length + sum(stride * last for stride, last in region.axes if stride % period)
 
 
 def _rounded_up(number: int) -> int:

@@ -257,15 +257,5 @@ def _ignored_strides(name: str, tensor: Tensor) -> str:
     return f"{name} {tuple(tensor.shape)} has strides {tensor.stride()}, which the kernel ignores"
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether it is contiguous in some order of its dimensions."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return not tensor.numel()
-        expected *= size
-    return True
-
-
 def has_contiguous_rows(tensor: Tensor) -> bool:
     return not tensor.dim() or tensor.size(-1) <= 1 or tensor.stride(-1) == 1 or not tensor.numel()

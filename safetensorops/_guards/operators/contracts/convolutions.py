@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX
+from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     contiguous,
     contract,
     entries,
-    is_dense,
     only_if,
     shapes,
     within,

@@ -40,11 +40,6 @@ def _have_dimensions(tensors: Any) -> Fault | None:
     )
 
 
-@clause(OPERAND_SHAPES)
-def _has_a_storage(self: Tensor) -> str | None:
-    return f"self has layout {self.layout}, and so no storage to copy" if self.is_mkldnn else None
-
-
 @clause(UNSAFE_OPERATORS)
 def _a_dimension_for_each_index(self: Tensor, indices: Any) -> Fault | None:
     if len(indices) > self.dim():
@@ -54,7 +49,7 @@ def _a_dimension_for_each_index(self: Tensor, indices: Any) -> Fault | None:
 
 contract("_stack", entries("tensors", 1))
 contract("_chunk_cat", _have_dimensions)
-contract("copy", given("self"), _has_a_storage, any_layout=True)
+contract("copy", given("self"), any_layout=True)
 contract("_foreach_copy", _a_target_for_each_source)
 contract("_fused_adam _fused_adamw", alike("self", "grads exp_avgs exp_avg_sqs max_exp_avg_sqs"))
 contract("_fused_adagrad", alike("self", "grads state_sums"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.rule import ASK_AGAIN, Fault
+from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     Arguments,
     Clause,
@@ -16,7 +17,6 @@ from safetensorops._guards.operators.contracts.clauses import (
     contiguous,
     contract,
     given,
-    is_dense,
     misfit,
     nonempty,
     only_if,
@@ -35,7 +35,7 @@ def _has_channels_last(input: Tensor) -> bool:
 
 def _misleads_the_out_kernel(input: Tensor, out: Tensor, training: bool) -> bool:
     """It lays out the result as channels-last input is, and gets the statistics of any other strided input wrong."""
-    if any(input.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d)):
+    if is_channels_last(input):
         return (out.shape, out.stride()) != (input.shape, input.stride())
     return training
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking.rule import Fault
+from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     clause,
     contiguous,
     contract,
     dimension,
     entries,
-    is_dense,
     misfit,
     nonempty,
     only_if,

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from safetensorops._checking.integers import INT32_MAX
 from safetensorops._checking.rule import Fault
+from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     Clause,
     clause,
     contiguous,
     contract,
     dimension,
-    is_dense,
     nonempty,
     only_if,
     shaped,

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.integers import INT32_MAX
 from safetensorops._checking.rule import ASK_AGAIN, Fault
 from safetensorops._compat.tensors import storage_of
@@ -26,7 +27,7 @@ from safetensorops._hooks.triggers import outside
 
 def _reach(size: Any, stride: Any) -> int:
     """How many elements lie from the first to the last, both included."""
-    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    return Geometry(size, stride, 0).end
 
 
 @clause(VIEW_BOUNDS)
