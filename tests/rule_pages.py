@@ -6,11 +6,11 @@ A page is generated down to its first heading, and written by hand from there on
 import sys
 import textwrap
 
-from safetensorops._checking.rule import Rule
 from safetensorops._runtime.registry import RULES as ALL_RULES
 from tests.isolation import ROOT
 
 RULES = {name: rule for name, rule in ALL_RULES.items() if "/" not in name}
+_OF_LIBRARIES = {name: rule for name, rule in ALL_RULES.items() if name.startswith("torchvision/")}
 """A library's rules share one page of their own."""
 PAGES = ROOT / "docs" / "rules"
 INDEX = PAGES / "README.md"
@@ -56,7 +56,7 @@ def _group(rule):
 
 
 def _defines(module, rule):
-    return any(isinstance(value, Rule) and value is rule for value in vars(module).values())
+    return any(value is rule for value in vars(module).values())
 
 
 def index_of(present):
@@ -69,6 +69,11 @@ def index_of(present):
             for rule in groups
             if groups[rule] == group
         )
+    rows.append("| **Other libraries** | | |")
+    rows += (
+        f"| [{name}](../{name.partition('/')[0]}.md) | {_tier(rule)} | {_as_text(rule.summary)} |"
+        for name, rule in _OF_LIBRARIES.items()
+    )
     return f"{present.partition(_ALL_RULES)[0]}{_ALL_RULES}\n{_NOTE}\n\n" + "\n".join(rows) + "\n"
 
 
