@@ -11,14 +11,20 @@ from tests.cases import all_cases
 from tests.isolation import isolated
 
 
-def with_marks(case):
+def with_marks(case, *arguments, marks=()):
     is_core = any(guard.without_native for rule in case.rules for guard in engine.RULES[rule].guards)
-    return pytest.param(case, marks=[pytest.mark.core] if is_core else [])
+    return pytest.param(case, *arguments, marks=[*marks, pytest.mark.core] if is_core else marks)
+
+
+def in_tier(case, tier):
+    """Each runs by default in the tier of its own rules."""
+    is_extra = tier == "strict" and not any(engine.RULES[rule].strict for rule in case.rules)
+    return with_marks(case, tier, marks=[pytest.mark.slow] if is_extra else [])
 
 
 CASES = all_cases()
 HAZARDS = [with_marks(case) for case in CASES if case.kind != "lookalike"]
-LOOKALIKES = [with_marks(case) for case in CASES if case.kind == "lookalike"]
+LOOKALIKES = [in_tier(case, tier) for case in CASES if case.kind == "lookalike" for tier in ("default", "strict")]
 
 
 def skip_unless_runnable(case):
@@ -53,8 +59,7 @@ def test_hazard_is_stopped(case):
         assert ending.outcome == "ok", ending.detail
 
 
-@pytest.mark.parametrize("tier", ["default", pytest.param("strict", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", LOOKALIKES, ids=str)
+@pytest.mark.parametrize(("case", "tier"), LOOKALIKES, ids=str)
 def test_lookalike_is_left_alone(case, tier):
     skip_unless_runnable(case)
     ending = isolated(case.function, {"strict": tier == "strict"})

@@ -53,7 +53,7 @@ def keep_the_device(name, device):
 def run(program, device, options):
     if device == "sim":
         simdev.build()
-    ending = isolated(partial(program, device=device), options)
+    ending = isolated(partial(program, device=device), options, caps_memory=device == "sim")
     assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail
     return [finding.rule for finding in ending.findings]
 

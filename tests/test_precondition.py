@@ -14,7 +14,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
@@ -22,7 +21,7 @@ from safetensorops import UnsafeOperationError, guard, install, precondition
 from safetensorops._checking import containment
 from safetensorops._compat import dispatcher
 from safetensorops._runtime import activation, engine
-from tests.core.support import needs_native
+from tests.core.support import PassingOn, needs_native
 from tests.isolation import ROOT, python
 
 pytestmark = needs_native
@@ -71,11 +70,6 @@ class Calling(torch.nn.Module):
         return self.pair(left * 2, right) + 1
 
 
-class PassingFunctionsOn(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
-
-
 class PassingOperatorsOn(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         return function(*args, **(kwargs or {}))
@@ -101,7 +95,7 @@ ROUTES = {
     "packet": lambda pair, left, right: pair(left, right),
     "overload": lambda pair, left, right: pair.default(left, right),
     "keywords": lambda pair, left, right: pair(right=right, left=left, shift=np.int64(1)),
-    "function mode": under(PassingFunctionsOn),
+    "function mode": under(PassingOn),
     "dispatch mode": under(PassingOperatorsOn),
     "inference": under(torch.inference_mode),
 }
@@ -260,11 +254,6 @@ def test_operator_that_appears_while_the_guards_are_off_is_found():
     overload = define(name).default
     with guard(), pytest.raises(UnsafeOperationError):
         overload(*unequal())
-
-
-class PassingOn(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="this torch lacks custom_op")

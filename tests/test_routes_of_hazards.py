@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import safetensorops
 from safetensorops import _hooks
@@ -17,6 +16,7 @@ from safetensorops._findings import reporting
 from safetensorops._runtime import engine
 from tests import routes
 from tests.cases import all_cases
+from tests.core.support import PassingOn
 from tests.isolation import isolated
 
 pytestmark = [
@@ -26,13 +26,6 @@ pytestmark = [
 
 WITHOUT_A_LEAF = re.compile(r"aten::(lstm|gru|rnn_|_pad_packed_sequence|(linalg_)?matrix_power|max_pool1d$|pad$)")
 """Composites that can do their harm before they call any other operator, so that TorchScript passes no kernel."""
-
-
-class PassOn(TorchFunctionMode):
-    """Shows the call to the hooks a second time, as any mode does."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
 
 
 def hazards(strict):
@@ -63,7 +56,7 @@ def attempt(objection, route):
 
 
 def under_log(route, arguments):
-    with safetensorops.guard("log"), suppress(routes.StoppedError), routes.Stop(), PassOn():
+    with safetensorops.guard("log"), suppress(routes.StoppedError), routes.Stop(), PassingOn():
         route(arguments)
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from safetensorops import _hooks
 from safetensorops._checking.rule import Rule
@@ -47,6 +48,13 @@ SITES = [
     Site("torch._C._is_alias_of", lambda t: torch._C._is_alias_of(t, t)),  # pybind11
 ]
 by_site = pytest.mark.parametrize("site", SITES, ids=str)
+
+
+class PassingOn(TorchFunctionMode):
+    """Shows each call to the hooks a second time, as any mode does."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
 
 def handler(callback, stage=Stage.BEFORE, *, when=ALWAYS, outcome=Outcome.ANY):

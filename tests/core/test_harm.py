@@ -9,9 +9,9 @@ import pickle
 import random
 import signal
 import sys
-import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cloudpickle
@@ -91,7 +91,7 @@ GUARDED_CALLS = {
     "new signature": lambda: torch.max_pool1d(torch.ones(1, 1, random.randrange(2, 10**4)), 2),
     "values": lambda: torch.sparse_coo_tensor(torch.tensor([[0, 1]]), torch.ones(2), (3,)),
     "layer": lambda: nn.MaxPool2d(2),
-    "prediction": lambda: torch.add(SHARED, 1, out=torch.ones(random.randrange(5, 10**4))[:4]),
+    "prediction": lambda: torch.add(SHARED, 1, out=torch.ones(random.randrange(5, 10**4))[:3]),
     "scope": under_a_scope,
 }
 ERRORS = (TimeoutError, RuntimeError, TypeError, ValueError, OSError, KeyboardInterrupt, SystemExit)
@@ -132,6 +132,7 @@ def interrupt(name, strict):
     signal.signal(signal.SIGUSR1, handler)
     run(-1)
     points = range(1, -left)
+    assert points or (name, strict) == ("arrays", False), "no Python of ours ran, so there is nothing to interrupt"
     for point in choices.sample(points, min(len(points), 150)):
         raised = choices.choice(ERRORS)("from a handler")
         try:
@@ -337,6 +338,6 @@ def test_training_may_move_between_threads(strict):
     with guard("log", strict=strict) as found:
         for _ in range(3):
             step(), step()
-            (thread := threading.Thread(target=step)).start()
-            thread.join()
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(step).result()
     assert not found and len(view) == 16

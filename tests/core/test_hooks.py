@@ -13,15 +13,10 @@ from safetensorops import _hooks
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Outcome, Stage, find_target
 from safetensorops._hooks.triggers import ANY_ARGUMENT, NOTHING, given, is_true, nonempty, other_than
-from tests.core.support import by_site, counted, handler, hooked, needs_native
+from tests.core.support import PassingOn, by_site, counted, handler, hooked, needs_native
 from tests.isolation import script
 
 pytestmark = needs_native
-
-
-class PassingOn(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
 
 
 class Subclass(torch.Tensor):
