@@ -1,14 +1,13 @@
 """What `device-indices` adds to an upload, on the simulated device: `python -m benchmarks.indices`."""
 
 import argparse
-import statistics
 from functools import partial
 
 import torch
 
 from benchmarks.markdown import duration, table
 from benchmarks.setups import installed
-from benchmarks.timing import fastest_call, median_ratio, sample_times
+from benchmarks.timing import fastest_call, median_added, median_ratio, median_time, sample_times
 from tests.simdev import device as sim
 
 TOKENS = (8, 4096)
@@ -39,8 +38,8 @@ def main():
     timers = {name: fastest_call(partial(batch.to, device), times=20) for name, batch in sources.items()}
     rows = []
     for name, times in sample_times(setups, timers, seconds=seconds).items():
-        without = statistics.median(times["without"].values())
-        added = statistics.median(time - times["without"][round] for round, time in times["with"].items())
+        without = median_time(times["without"])
+        added = median_added(times["with"], times["without"])
         ratio, each = median_ratio(times["with"], times["without"]), added / sources[name].numel()
         rows.append((name, duration(without), f"{ratio:.2f}x", f"{added * 1e6:.2f} µs", f"{each * 1e9:.2f} ns"))
     print(table(("`to(device)` of", "Rule off", "Rule on", "Added", "Added an element"), rows))

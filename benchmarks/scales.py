@@ -30,7 +30,8 @@ def foreach_on_one_buffer(count):
 
 
 def among_borrowed_tensors(count):
-    alive = [torch.frombuffer(bytearray(16), dtype=torch.float32) for _ in range(count)]
+    with SETUPS[DEFAULT]():  # operands are looked at only once the guards have seen a buffer borrowed
+        alive = [torch.frombuffer(bytearray(16), dtype=torch.float32) for _ in range(count)]
     return lambda: torch.stack(alive)
 
 

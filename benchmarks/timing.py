@@ -42,6 +42,10 @@ def median_ratio(times, baseline):
     return statistics.median(time / baseline[round] for round, time in times.items())
 
 
+def median_added(times, baseline):
+    return statistics.median(time - baseline[round] for round, time in times.items())
+
+
 def fastest_call(function, times=6):
     """A timer for a call that is long enough to be timed alone. The first few warm what a change of setup chills."""
 

@@ -1,7 +1,6 @@
 """What the guards add to a non-blocking copy, by default on the simulated device: `python -m benchmarks.transfers`."""
 
 import argparse
-import statistics
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 
 from benchmarks.markdown import duration, table
 from benchmarks.setups import installed
-from benchmarks.timing import sample_times
+from benchmarks.timing import median_added, median_time, sample_times
 from tests.simdev import device as sim
 
 ELEMENTS = 256
@@ -59,14 +58,14 @@ def per_copy(copy, sources, depth):
     return sample
 
 
-def per_step(copy, source):
+def per_step(copy):
     """A timer for the two copies of a step that ends by waiting, each of which gets an event."""
 
     def sample():
         spent = 0
         for _ in range(COPIES // STRIDE):
             before = time.thread_time()
-            copy(source), copy(source)
+            copy(None), copy(None)
             spent += time.thread_time() - before
             torch.accelerator.synchronize()
         return spent / (2 * COPIES // STRIDE)
@@ -100,13 +99,9 @@ def timers(device):
             for name, copy in copies.items()
             for depth in depths
         },
-        ("`to(device)`, twice a step", "2"): per_step(copies["`to(device)`, one source"], None),
+        ("`to(device)`, twice a step", "2"): per_step(copies["`to(device)`, one source"]),
         **{("A column, filled and sent", f"{count:,}"): per_column(device, count) for count in COLUMNS},
     }
-
-
-def added(times, plain):
-    return statistics.median(seconds - plain[round] for round, seconds in times.items())
 
 
 def main():
@@ -123,8 +118,8 @@ def main():
     rows = [
         (
             *row,
-            duration(statistics.median(times["plain"].values())),
-            *(duration(added(times[tier], times["plain"])) for tier in ("default", "strict")),
+            duration(median_time(times["plain"])),
+            *(duration(median_added(times[tier], times["plain"])) for tier in ("default", "strict")),
         )
         for row, times in samples.items()
     ]
