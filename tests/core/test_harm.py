@@ -25,6 +25,7 @@ import safetensorops
 from safetensorops import UnsafeOperationError, _hooks, guard, install
 from safetensorops._compat import private, storages
 from safetensorops._hooks import wrapped
+from safetensorops._runtime import engine
 from tests.core.support import needs_native, unsafe_call
 from tests.isolation import isolated
 
@@ -150,6 +151,8 @@ def interrupt(name, strict):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", GUARDED_CALLS)
 def test_exception_of_a_signal_handler_arrives_and_leaves_torch_as_it_was(name, strict):
+    if name == "export" and (reason := engine.why_inactive("live-export")):
+        pytest.skip(reason)
     ending = isolated(partial(interrupt, name, strict))
     assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail
 
