@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
+from safetensorops._compat import frames
 
 NUMPY = "torch.Tensor.numpy"
 DLPACK_EXPORTS = ("torch._C._to_dlpack", "torch._C._to_dlpack_versioned")
@@ -29,7 +28,5 @@ SAVE = "torch.serialization._check_save_filelike"
 
 
 def object_being_saved() -> object:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != "torch.serialization":
-        frame = frame.f_back
+    frame = frames.innermost_of("torch.serialization")
     return None if frame is None else frame.f_locals.get("obj")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from safetensorops._compat import aliasing, dynamo, garbage, private, schemas
-from safetensorops._compat.routes import Route, Style
+from safetensorops._compat.routes import Style, ops_route
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
 
@@ -79,8 +79,7 @@ class Kernel:
         self._key = getattr(private.find("torch._C.DispatchKey"), _KEY)
         self._later_keys = _keys_after(self._key)
         self._operands = [index for index, parameter in enumerate(schema.parameters) if parameter.type == "Tensor"]
-        path = f"torch.ops.{schema.operator.replace('::', '.')}.{schema.overload or 'default'}"
-        self.route = Route(path, schema.operator, Style.KERNEL, relay(self._onward), schema.overload)
+        self.route = ops_route(schema.operator, schema.overload, relay(self._onward))._replace(style=Style.KERNEL)
 
     @staticmethod
     def is_possible(schema: Schema) -> bool:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import datetime
 import struct
-import sys
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from safetensorops._compat import raw_memory
+from safetensorops._compat import frames, raw_memory
 
 IMPORT = "torch._C._from_dlpack"
 CAPSULE = type(datetime.datetime_CAPI)
@@ -42,7 +40,5 @@ def describe(capsule: Any) -> Described | None:
 def producer() -> Any:
     """The object that torch.from_dlpack is importing, which only the frame of that function knows."""
     code = torch.utils.dlpack.from_dlpack.__code__
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("safetensorops."):
-        frame = frame.f_back
+    frame = frames.of_hooked_call()
     return frame.f_locals.get(code.co_varnames[0]) if frame is not None and frame.f_code is code else None

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetensorops._compat import private
+from safetensorops._compat import frames, private
 from safetensorops._compat.tensors import PLAIN_TYPES
 
 FACTORIES = "empty empty_like empty_strided new_empty new_empty_strided"
@@ -75,7 +73,4 @@ def has_been_versioned(tensor: Tensor) -> bool:
 
 
 def is_being_printed() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != "torch._tensor_str":
-        frame = frame.f_back
-    return frame is not None
+    return frames.innermost_of("torch._tensor_str") is not None

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import linecache
 import re
-import sys
 from functools import lru_cache
-from types import FrameType
 from typing import NamedTuple
+
+from safetensorops._compat import frames
 
 INPUT = "inductor::graph_input"
 ENTRY = "torch._C._dynamo.guards.assert_size_stride"
@@ -27,9 +27,7 @@ class Use(NamedTuple):
 
 def use_of_input() -> Use:
     """For the input that the caller is asserting about. The operators that a graph calls are checked by themselves."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("safetensorops."):
-        frame = frame.f_back
+    frame = frames.of_hooked_call()
     name = frame and _passed_to_kernel(frame.f_code.co_filename, frame.f_lineno)
     if not name:
         return Use()

@@ -19,6 +19,7 @@ from safetensorops._compat import raw_memory
 from safetensorops._compat.private import MissingApiError
 from safetensorops._compat.raw_memory import word_at
 from safetensorops._compat.switches import unobserved, unobserved_with_grad
+from safetensorops._compat.tensors import NATIVE_TYPE
 from safetensorops._findings.interruptions import tolerating
 
 _WORD = 8
@@ -197,10 +198,9 @@ def for_the_core() -> tuple[Any, ...]:
     value_types = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Generator)
     numbers = () if numpy is None else (numpy.int64, numpy.int32, numpy.float32, numpy.bool_)
     key_sets = tuple(filter(None, [getattr(torch, "DispatchKeySet", None)]))  # the first argument of a kernel
-    tensor_type = next(base for base in Tensor.__mro__ if base.__module__ == "torch._C")
     with unobserved():
         itemsizes = _itemsizes(offsets()["dtype"])
-    types = tensor_type, Tensor, torch.nn.Parameter, torch.UntypedStorage
+    types = NATIVE_TYPE, Tensor, torch.nn.Parameter, torch.UntypedStorage
     return *types, value_types + numbers + key_sets, numpy and numpy.ndarray, itemsizes, offsets()
 
 

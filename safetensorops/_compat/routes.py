@@ -11,6 +11,7 @@ import torch
 
 from safetensorops._compat import bindings, collectives, graphs, private, schemas
 from safetensorops._compat.schemas import Schema
+from safetensorops._compat.tensors import NATIVE_TYPE
 
 MAKERS = (
     "torch._C._jit_get_operation",
@@ -68,7 +69,7 @@ def python_routes() -> Iterator[Route]:
                 is_public = face is not None and getattr(public[face], short, None) is native
                 path = f"torch.{face}.{short}" if is_public else f"torch._C.{module}.{name}"
                 yield Route(path, _operator(name), Style.FUNCTION, native)
-    for name, native in vars(next(base for base in torch.Tensor.__mro__ if base.__module__ == "torch._C")).items():
+    for name, native in vars(NATIVE_TYPE).items():
         if type(native) is types.MethodDescriptorType or name in ("__getitem__", "__setitem__"):
             yield Route(f"torch.Tensor.{name}", _operator(name), Style.METHOD, native)
     if type(native := private.optional(graphs.ENTRY)) is types.BuiltinFunctionType:

@@ -60,8 +60,7 @@ CAPTURE_ENDS = tuple(f"{kind}.capture_end" for kind in _GRAPHS)
 
 
 untyped_storage: Callable[[Tensor], UntypedStorage] = Tensor.untyped_storage
-base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-"""Getters that C can call without running any Python."""
+"""A getter that C can call without running any Python."""
 
 autograd_sequence_number: Callable[[], object] = private.optional("torch._C._autograd._get_sequence_nr", object)
 """It changes whenever this thread adds a node to a graph. Where torch does not tell, it changes always."""

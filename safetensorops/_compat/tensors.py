@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ inside_functional: Callable[[Tensor], Tensor] = private.needed("torch._from_func
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+NATIVE_TYPE = next(filter(private.is_native_class, Tensor.__mro__))
 _has_storage = private.optional("torch._C._has_storage", lambda tensor: tensor.layout is torch.strided)
 _is_transformed = private.optional("torch._C._functorch.is_functorch_wrapped_tensor", _never)
 _unwrap = private.needed("torch._C._functorch.get_unwrapped")
@@ -68,9 +70,8 @@ def is_channels_last(tensor: Tensor) -> bool:
     return any(tensor.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d))
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+"""The tensor that this one is a view of. C calls it too, so it runs no Python."""
 
 
 def coordinates_of(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from safetensorops import _hooks
 from safetensorops._checking.call import Call
 from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import Check, Followup, Instead, Operator, Rule
-from safetensorops._checking.scanning import can_scan
+from safetensorops._checking.scanning import can_scan_on_host
 from safetensorops._compat import collectives, works
 from safetensorops._compat.switches import unobserved, unversioned
 from safetensorops._compat.tensors import is_channels_last, is_dense
@@ -133,7 +133,7 @@ def _object_to_lost_values(tensor: Tensor) -> None:
 def _gloo_group(call: Call) -> Any:
     """None unless gloo will be handed ordinary host tensors. Other backends check strides, or know better."""
     group = collectives.group_of(call.arguments)
-    are_ordinary = all(can_scan(each) and each.is_cpu and not each.is_quantized for each in call.tensors())
+    are_ordinary = all(can_scan_on_host(each) and not each.is_quantized for each in call.tensors())
     return group if are_ordinary and collectives.host_backend(group) == "gloo" else None
 
 

@@ -18,7 +18,7 @@ from typing import Any
 from safetensorops import _hooks
 from safetensorops._compat import raw_memory, streams
 from safetensorops._compat.streams import Backend, Event, StreamKey
-from safetensorops._compat.tensors import is_function_mode_on
+from safetensorops._compat.tensors import base_of, is_function_mode_on
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.devices.ledger.records import Lane, Mark, Use
 from safetensorops._hooks.copies import CopyMemo, Entry
@@ -33,7 +33,7 @@ class Progress:
     def __init__(self) -> None:
         self.unsealed = _hooks.AddressSet()
         """Has a member, for triggers to see, while some entry may be without an event."""
-        self.memo = CopyMemo(is_function_mode_on, streams.untyped_storage, streams.base_of)
+        self.memo = CopyMemo(is_function_mode_on, streams.untyped_storage, base_of)
         self._start_afresh()
 
     def _start_afresh(self) -> None:

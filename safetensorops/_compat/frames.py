@@ -1,0 +1,21 @@
+"""Finding a caller's frame, for what torch keeps only in its locals."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+
+def innermost_of(module: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame
+
+
+def of_hooked_call() -> FrameType | None:
+    """The frame that made the call which is being checked."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("safetensorops."):
+        frame = frame.f_back
+    return frame
