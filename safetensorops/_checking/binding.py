@@ -14,12 +14,12 @@ from safetensorops._checking.integers import as_integer
 from safetensorops._compat import bindings, collectives
 from safetensorops._compat.routes import Route, Style
 from safetensorops._compat.schemas import REQUIRED, Parameter, Role, Schema
+from safetensorops._compat.tensors import SYMBOLIC_TYPES
 from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, Argument, Selector
 
 _NO, _CONVERTED, _EXACT = range(3)
 _FACTORS = ("beta", "alpha", "value")
 _SEQUENCES = (tuple, list)
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -27,7 +27,7 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 
 def _as_number(value: Any) -> int:
-    if isinstance(value, (Number, *_SYMBOLS)) or _is_numpy_scalar(value):
+    if isinstance(value, (Number, *SYMBOLIC_TYPES)) or _is_numpy_scalar(value):
         return _EXACT
     return _CONVERTED if isinstance(value, Tensor) and value.dim() <= 1 else _NO
 

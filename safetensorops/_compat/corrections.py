@@ -13,7 +13,7 @@ from torch import Tensor
 
 from safetensorops._compat import collectives, graphs
 from safetensorops._compat.switches import unobserved
-from safetensorops._compat.tensors import base_of
+from safetensorops._compat.tensors import CHANNELS_LAST, DTYPES_OF_NUMBERS, base_of
 from safetensorops._findings.interruptions import tolerating
 
 Arguments = Mapping[str, Any]
@@ -125,15 +125,12 @@ def destination_of(arguments: Arguments) -> tuple[torch.device, Any]:
 
 def _named_by(kind: Any, device: Any) -> tuple[Any, torch.dtype | None]:
     """For Python's number types, and for the classes or names that `type()` takes, such as torch.cuda.FloatTensor."""
-    if kind in _NUMBER_TYPES:
-        return device, _NUMBER_TYPES[kind]
+    if kind in DTYPES_OF_NUMBERS:
+        return device, DTYPES_OF_NUMBERS[kind]
     name = kind if isinstance(kind, str) else f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
     *modules, last = name.replace("sparse.", "").split(".")
     dtype = getattr(getattr(torch, last, None), "dtype", None)
     return (modules[1] if len(modules) == 2 else "cpu", dtype) if isinstance(dtype, torch.dtype) else (device, None)
-
-
-_NUMBER_TYPES = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.complex128}
 
 
 def _converts(arguments: Arguments) -> bool:
@@ -143,18 +140,15 @@ def _converts(arguments: Arguments) -> bool:
     with tolerating(RuntimeError, TypeError):  # torch is about to reject the device
         device, dtype = destination_of(arguments)
         moves = device.type != source.device.type or not (source.is_cpu or device.index in (None, source.device.index))
-        reorders = arguments.get("memory_format") in _CHANNELS_LAST and _is_scattered(arguments)
+        reorders = arguments.get("memory_format") in CHANNELS_LAST and _is_scattered(arguments)
         return device.type != "meta" and bool(arguments.get("copy") or moves or reorders or dtype != source.dtype)
     return False
-
-
-_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def _is_scattered(arguments: Arguments) -> bool:
     wanted = arguments.get("memory_format")
     return not arguments["self"].is_contiguous(
-        memory_format=wanted if wanted in _CHANNELS_LAST else torch.contiguous_format
+        memory_format=wanted if wanted in CHANNELS_LAST else torch.contiguous_format
     )
 
 

@@ -19,6 +19,7 @@ from safetensorops._compat import aliasing, dynamo, garbage, private, schemas
 from safetensorops._compat.routes import Style, ops_route
 from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.tensors import DTYPES_OF_NUMBERS
 
 SCRIPT_CALLS = ("torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__")
 
@@ -36,7 +37,6 @@ _share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dis
 KERNELS_STAY = _share_kernel is None
 """Another thread may be inside a kernel, waiting for the GIL. Where that cannot be kept alive, it is never removed."""
 
-_DTYPES_OF_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # Where threads and pools call their task. A builtin, as in `pool.submit(torch.add, a, b)`, adds no frame of its own.
 _TASK_RUNNERS = frozenset({"run", "worker", "mapstar", "starmapstar"})
 
@@ -88,7 +88,7 @@ class Kernel:
     @dynamo.skipped
     def _onward(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         for index in self._operands:
-            if index < len(args) and type(args[index]) in _DTYPES_OF_NUMBERS:
+            if index < len(args) and type(args[index]) in DTYPES_OF_NUMBERS:
                 return self._onward_with_numbers(keys & self._later_keys, args, kwargs)
         return self._redispatch(keys & self._later_keys, *args, **kwargs)
 
@@ -100,8 +100,8 @@ class Kernel:
                 self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
                 return self._call_kernel(keys.highestPriorityTypeId(), *args, **kwargs)
             operands = [
-                torch.tensor(value, dtype=_DTYPES_OF_NUMBERS[type(value)], device="cpu")
-                if index in self._operands and type(value) in _DTYPES_OF_NUMBERS
+                torch.tensor(value, dtype=DTYPES_OF_NUMBERS[type(value)], device="cpu")
+                if index in self._operands and type(value) in DTYPES_OF_NUMBERS
                 else value
                 for index, value in enumerate(args)
             ]

@@ -24,6 +24,9 @@ inside_functional: Callable[[Tensor], Tensor] = private.needed("torch._from_func
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 NATIVE_TYPE = next(filter(private.is_native_class, Tensor.__mro__))
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+DTYPES_OF_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _has_storage = private.optional("torch._C._has_storage", lambda tensor: tensor.layout is torch.strided)
 _is_transformed = private.optional("torch._C._functorch.is_functorch_wrapped_tensor", _never)
 _unwrap = private.needed("torch._C._functorch.get_unwrapped")
@@ -67,7 +70,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    return any(tensor.is_contiguous(memory_format=each) for each in (torch.channels_last, torch.channels_last_3d))
+    return any(tensor.is_contiguous(memory_format=each) for each in CHANNELS_LAST)
 
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")

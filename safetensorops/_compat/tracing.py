@@ -9,11 +9,11 @@ from torch import Tensor
 
 from safetensorops._compat import private
 from safetensorops._compat.switches import unobserved
+from safetensorops._compat.tensors import SYMBOLIC_TYPES
 
 GRAPH_RUNNERS = ("torch._inductor.", "torch.fx.interpreter")
 """The modules that call the operators of a traced graph."""
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _context = private.optional("torch._guards.TracingContext.try_get", lambda: None)
 _compile_context = private.optional("torch._guards.CompileContext.try_get", lambda: None)
 _traced_stack = private.optional("torch._guards.TracingContext.extract_stack", list)
@@ -55,7 +55,7 @@ def as_in_the_example(value: Any) -> Any:
     """An argument with each symbol replaced by its hint, which adds no shape guard."""
     if isinstance(value, (tuple, list)):
         return tuple(map(as_in_the_example, value))
-    if isinstance(value, _SYMBOLIC):
+    if isinstance(value, SYMBOLIC_TYPES):
         if (hint := value.node.hint) is None:
             raise UnknownError
         return hint

@@ -81,7 +81,7 @@ static void add_argument(const void *argument)
 {
     Operand item = *(const Operand *)argument;
     PyObject *whole = item.value;
-    if (!PyTuple_Check(whole) && !PyList_Check(whole)) {
+    if (!is_sequence(whole)) {
         add_if_tensor(argument);
         return;
     }

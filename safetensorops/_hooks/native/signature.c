@@ -1,6 +1,7 @@
 #include "signature.h"
 
 #include "extents.h"
+#include "views.h"
 
 enum { DEEPEST_LIST = 3, ALIGNMENT = 16 };
 
@@ -21,8 +22,7 @@ static void add_tensor(Signature *signature, const TensorImpl *tensor)
     Shape shape = tensor_shape(tensor);
     uint64_t flags = (uint64_t)shape.ndim << 32 | (uint64_t)tensor_requires_grad(tensor) << 24;
     if (storage != NULL) {
-        uint64_t start = (uintptr_t)storage_data(storage) + (uint64_t)(tensor_offset(tensor) * tensor_itemsize(tensor));
-        flags |= start % ALIGNMENT << 16 | FIELD(uint16_t, storage, layout.device_type);
+        flags |= view_of(tensor).start % ALIGNMENT << 16 | FIELD(uint16_t, storage, layout.device_type);
     }
     uint64_t hash = mix(mix(signature->hash, tensor_kind(tensor)), flags);
     for (int64_t dim = 0; dim < shape.ndim; dim++) {

@@ -102,10 +102,7 @@ static bool may_hold_beyond(const Trigger *trigger, const Call *call, int64_t di
     if (dim < 0 || dim + count > shape.ndim) {
         return true;
     }
-    double size = 1;
-    for (int64_t i = dim; i < dim + count; i++) {
-        size *= (double)shape.sizes[i];
-    }
+    double size = element_count((Shape){count, shape.sizes + dim, shape.strides + dim});
     return size < 0 || size >= 0x1p53 || may_hold_outside(tensor, 0, (int64_t)size - 1 + extra);
 }
 
