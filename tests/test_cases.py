@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from safetensorops import _hooks
 from safetensorops._runtime import engine
 from tests.cases import all_cases
 from tests.isolation import isolated
+from tests.release import IS_THE_TESTED_RELEASE
 
 
 def with_marks(case, *arguments, marks=()):
@@ -32,7 +32,7 @@ def skip_unless_runnable(case):
         pytest.skip("this torch lacks a feature that the program uses")
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other faults")
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases have other faults")
 @pytest.mark.parametrize("case", HAZARDS, ids=str)
 def test_hazard_goes_wrong_unguarded(case):
     skip_unless_runnable(case)

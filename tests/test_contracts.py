@@ -8,6 +8,7 @@ from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import CONTRACTS
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._runtime import registry  # noqa: F401  # which loads every contract
+from tests.release import IS_THE_TESTED_RELEASE
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_dense_means_without_gaps_or_repeats():
     assert not any(map(is_dense, (block[:, :2], block[..., ::2], block[:1].expand(2, 3, 4))))
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other operators")
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases have other operators")
 @pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.operators[0])
 def test_contract_has_no_misspelt_name(contract):
     """A clause passes what a schema lacks, so a misspelling would silently turn it off."""

@@ -25,6 +25,7 @@ from safetensorops._hooks.handlers import find_target
 from tests.cases import holds
 from tests.cases.mapped_files import LOADS_MAPPED, VALUES, checkpoint, save_array, surviving
 from tests.isolation import isolated
+from tests.release import IS_THE_TESTED_RELEASE
 
 pytestmark = pytest.mark.skipif(not LOADS_MAPPED or sys.platform != "linux", reason="needs mmap=True on Linux")
 
@@ -226,7 +227,7 @@ def test_listeners_hear_only_their_events():
     guarded(listeners_hear_only_their_events, options=None)
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases lack some")
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some")
 def test_targets_are_spelt_right():
     paths = (*file_writers.MAPPERS, *file_writers.WRITERS, file_writers.WRITE_RECORD)
     assert [path for path in paths if find_target(path) is None] == []

@@ -15,6 +15,7 @@ from safetensorops._checking.regions import Region
 from safetensorops._findings import reporting
 from tests.cases.overlap import table
 from tests.isolation import python
+from tests.release import IS_THE_TESTED_RELEASE
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="the rules need the native core")
 
@@ -212,7 +213,7 @@ def test_compiled_function_gives_the_result_of_copies(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases check other operators")
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases check other operators")
 def test_no_operator_goes_wrong_with_a_strided_or_aliased_output():
     sweep = python("-m", "tests.aliasing", seconds=3600)
     assert sweep.returncode == 0, sweep.stdout + sweep.stderr

@@ -18,10 +18,11 @@ from tests import routes
 from tests.cases import all_cases
 from tests.core.support import PassingOn
 from tests.isolation import isolated
+from tests.release import IS_THE_TESTED_RELEASE
 
 pytestmark = [
     pytest.mark.skipif(not _hooks.backend().reads_layout, reason="preconditions need the native core"),
-    pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other leaves"),
+    pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases have other leaves"),
 ]
 
 WITHOUT_A_LEAF = re.compile(r"aten::(lstm|gru|rnn_|_pad_packed_sequence|(linalg_)?matrix_power|max_pool1d$|pad$)")

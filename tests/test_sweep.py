@@ -9,6 +9,7 @@ import torch
 
 from tests.cases import all_cases
 from tests.isolation import ROOT, isolated, python
+from tests.release import IS_THE_TESTED_RELEASE
 from tests.sweep.calls import Call
 from tests.sweep.changes import Change, both, single_changes
 from tests.sweep.passes import sweep
@@ -19,7 +20,7 @@ from tests.sweep.summary import BUG, FALSE_REFUSAL, LOST_TYPE, complaint
 from tests.test_torchvision import HAZARDS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sweep reads /proc")
-on_this_release = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others have other faults")
+on_this_release = pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="others have other faults")
 
 
 def careless_kernel(tensor, count):

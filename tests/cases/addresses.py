@@ -8,6 +8,7 @@ from torch import nn, tensor
 from torch.nn.utils import rnn
 
 from tests.cases import holds, lookalike, refused, rejected
+from tests.release import IS_THE_TESTED_RELEASE
 
 FAR = 10**10
 
@@ -153,7 +154,7 @@ def block_column_counted_in_elements():
     assert not blocks.to_dense()[2:].any()
 
 
-@refused("sparse-indices", needs=torch.__version__.startswith("2.13."))
+@refused("sparse-indices", needs=IS_THE_TESTED_RELEASE)
 def masked_minimum_of_a_matrix_with_an_empty_row():
     """Torch itself builds the result with a value for each row, but a column only for those that have entries."""
     table = torch.tensor([[0.0, 0], [1, 2], [3, 4]])

@@ -6,7 +6,6 @@ import traceback
 from functools import partial
 
 import pytest
-import torch
 
 import safetensorops
 from safetensorops._checking import containment
@@ -16,10 +15,11 @@ from tests.collectives.programs import PROGRAMS
 from tests.core.support import needs_native
 from tests.isolation import isolated
 from tests.ranks import on_two_ranks
+from tests.release import IS_THE_TESTED_RELEASE
 
 pytestmark = [
     needs_native,
-    pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other collectives"),
+    pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases have other collectives"),
 ]
 
 RULE = "strided-collective"

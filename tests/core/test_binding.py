@@ -13,9 +13,9 @@ from safetensorops._compat import bindings, corrections, routes, schemas
 from safetensorops._hooks.handlers import Stage, find_target
 from safetensorops._runtime import engine, operators
 from tests.isolation import python
+from tests.release import IS_THE_TESTED_RELEASE
 
 ROUTES = {route.path.removeprefix("torch."): route for route in operators.python_routes()}
-IS_THE_TESTED_RELEASE = torch.__version__.startswith("2.13.")
 A, B, C, D = (torch.ones(2, 2) for _ in range(4))
 INDEX = torch.tensor([0])
 

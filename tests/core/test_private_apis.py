@@ -4,11 +4,11 @@ import ast
 import re
 
 import pytest
-import torch
 
 from safetensorops._compat import private
 from safetensorops._runtime import engine
 from tests.isolation import ROOT, script
+from tests.release import IS_THE_TESTED_RELEASE
 
 PACKAGE = ROOT / "safetensorops"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
@@ -90,7 +90,7 @@ def can_be_deleted(path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases lack some already")
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some already")
 def test_each_private_api_can_go_missing():
     for name in engine.RULES:
         engine.why_inactive(name)

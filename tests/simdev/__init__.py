@@ -14,13 +14,14 @@ import pytest
 import torch
 from filelock import FileLock
 
+from tests.release import IS_THE_TESTED_RELEASE
+
 SOURCES = Path(__file__).with_name("native")
 BUILDS = Path(__file__).resolve().parents[2] / "build" / "simdev"
 
 # A missing compiler is no reason to skip: then the build fails.
 needed = pytest.mark.skipif(
-    not (Path(torch.__file__).parent / "include/ATen/core/GraphImplInterface.h").exists()
-    and not torch.__version__.startswith("2.13."),
+    not (Path(torch.__file__).parent / "include/ATen/core/GraphImplInterface.h").exists() and not IS_THE_TESTED_RELEASE,
     reason="this torch lacks the C++ interfaces that the simulated device implements",
 )
 
