@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import safetensorops
 from benchmarks.markdown import duration, ratio, table
 from benchmarks.setups import installed
-from benchmarks.timing import median_times
+from benchmarks.timing import median_ratio, median_time, sample_times
 
 BATCH, FEATURES, CLASSES = 256, 1024, 10
 
@@ -49,8 +49,8 @@ def main():
     if backend is None or not backend.is_available():
         parser.exit(message=f"Not measured: there is no {options.device.type} device.\n")
     setups = {"plain": nullcontext, "default tier": installed, "strict tier": partial(installed, strict=True)}
-    times = median_times(setups, {"step": epoch_timer(options.device, options.steps)}, seconds=options.seconds)["step"]
-    rows = [(name, duration(seconds), ratio(seconds / times["plain"])) for name, seconds in times.items()]
+    times = sample_times(setups, {"step": epoch_timer(options.device, options.steps)}, seconds=options.seconds)["step"]
+    rows = [(name, duration(median_time(own)), ratio(median_ratio(own, times["plain"]))) for name, own in times.items()]
     print(table(("Setup", "Step", "Ratio"), rows))
     print(f"Findings: {len(safetensorops.findings())}")
 
