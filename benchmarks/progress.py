@@ -16,7 +16,7 @@ import torch
 from benchmarks.markdown import table
 from benchmarks.timing import median_ratio, sample_times
 from safetensorops._hooks.handlers import Memory, Outcome, Stage, find_target
-from safetensorops._hooks.triggers import NOTHING
+from safetensorops._operators.selectors import NOTHING
 
 SOURCES = Path(__file__).parent.parent / "safetensorops" / "_hooks" / "native"
 FLAGS = ["-shared", "-fPIC", "-std=c11", "-O2", "-DNDEBUG", "-fvisibility=hidden", f"-I{sysconfig.get_path('include')}"]

@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from safetensorops._checking import preconditions
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Fault, Repair
-from safetensorops._compat.routes import Style
-from safetensorops._compat.schemas import Role
 from safetensorops._compat.tensors import is_real
+from safetensorops._operators.call import Call
+from safetensorops._operators.routes import Style
+from safetensorops._operators.schemas import Role
 from safetensorops._runtime import operators
 
 NUMPY_NAMES = {"self": "x", "input": "x", "dim": "axis", "keepdim": "keepdims", "other": "x2"}

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._compat import dispatcher, dynamo
+from safetensorops._compat import dynamo
+from safetensorops._operators import dispatcher
 from tests import simdev
 from tests.isolation import isolated
 from tests.simdev import rigs

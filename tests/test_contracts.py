@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from safetensorops._compat.schemas import schemas_of
 from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import CONTRACTS
 from safetensorops._guards.operators.contracts.patterns import Pattern
+from safetensorops._operators.schemas import schemas_of
 from safetensorops._runtime import registry  # noqa: F401  # which loads every contract
 from tests.release import IS_THE_TESTED_RELEASE
 

@@ -18,10 +18,10 @@ import pytest
 import torch
 
 import safetensorops
-from safetensorops._compat import file_writers, mappings
 from safetensorops._guards.memory import remapping
 from safetensorops._hooks import audit
 from safetensorops._hooks.handlers import find_target
+from safetensorops._memory import file_writers, mappings
 from tests.cases import holds
 from tests.cases.mapped_files import LOADS_MAPPED, VALUES, checkpoint, save_array, surviving
 from tests.isolation import isolated

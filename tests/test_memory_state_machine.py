@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import safetensorops
 from safetensorops import UnsafeOperationError
-from safetensorops._checking.geometry import Geometry, bytes_needed
+from safetensorops._memory.geometry import Geometry, bytes_needed
 from safetensorops._runtime import engine
 from tests.isolation import isolated
 

@@ -10,9 +10,9 @@ import torch
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._checking.binding import Binder
-from safetensorops._checking.regions import Region
 from safetensorops._findings import reporting
+from safetensorops._memory.regions import Region
+from safetensorops._operators.binding import Binder
 from tests.cases.overlap import table
 from tests.isolation import python
 from tests.release import IS_THE_TESTED_RELEASE

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safetensorops
 from safetensorops import UnsafeOperationError, guard, install, precondition
 from safetensorops._checking import containment
-from safetensorops._compat import dispatcher
+from safetensorops._operators import dispatcher
 from safetensorops._runtime import activation, engine
 from tests.core.support import PassingOn, needs_native
 from tests.isolation import ROOT, python

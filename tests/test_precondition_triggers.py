@@ -9,10 +9,10 @@ import torch
 import safetensorops
 from safetensorops import _hooks
 from safetensorops._checking import handlers, preconditions
-from safetensorops._checking.binding import Binder
-from safetensorops._compat import schemas
-from safetensorops._compat.routes import ops_route
 from safetensorops._hooks.triggers import ALWAYS, NEVER
+from safetensorops._operators import schemas
+from safetensorops._operators.binding import Binder
+from safetensorops._operators.routes import ops_route
 from safetensorops._runtime import engine
 from tests import routes
 from tests.cases.contracts import HAS_GROUPS

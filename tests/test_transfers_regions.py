@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safetensorops._checking.regions import Region
 from safetensorops._guards.devices.ledger.index import Index
 from safetensorops._guards.devices.ledger.records import LEAVING, span_of
+from safetensorops._memory.regions import Region
 
 MEMORY = torch.zeros(4096, dtype=torch.uint8)
 

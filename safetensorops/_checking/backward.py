@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.causes import here
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.autograd import running_backward_pass
 from safetensorops._compat.tensors import is_real, layers_of
+from safetensorops._operators.call import Call
 
 _told_in_pass: dict[str, int] = {}
 """Per rule, the last backward pass in which a hook on a node has reported."""

@@ -10,15 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking import containment, preconditions
-from safetensorops._checking.binding import Binder
-from safetensorops._checking.call import Call
 from safetensorops._checking.containment import contain, contain_bare
 from safetensorops._checking.parameters import Parameters
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Guard, Operator, Rule
-from safetensorops._compat.schemas import Schema
 from safetensorops._compat.tensors import is_real
 from safetensorops._hooks.handlers import Handler, Memory, Stage
-from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, NEVER, Argument, Selector
+from safetensorops._hooks.triggers import NEVER
+from safetensorops._operators.binding import Binder
+from safetensorops._operators.call import Call
+from safetensorops._operators.schemas import Schema
+from safetensorops._operators.selectors import ANY_ARGUMENT, EVERYTHING, Argument, Selector
 
 parameters_of = cache(Parameters)
 

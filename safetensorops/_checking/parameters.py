@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from safetensorops._checking.call import TWINS
-from safetensorops._compat.schemas import Schema
+from safetensorops._operators.call import TWINS
+from safetensorops._operators.schemas import Schema
 
 _FLOATS = ("float", "number", "complex", "List[float]", "List[number]", "Any")
 

@@ -9,19 +9,20 @@ from torch import Tensor
 
 from safetensorops._checking import causes
 from safetensorops._checking.backward import is_backward, refuse_backward, was_told_by_node
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.parameters import Parameters
 from safetensorops._checking.rule import ASK_AGAIN, Fault, Followup, Guard, Repair, Rule
 from safetensorops._checking.scanning import DEVICE_VALUES, READING_DEVICES, can_scan
-from safetensorops._compat import dispatcher, tracing
-from safetensorops._compat.routes import Style
-from safetensorops._compat.schemas import Role
+from safetensorops._compat import tracing
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import places
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import Trigger, on_device
+from safetensorops._operators import dispatcher
+from safetensorops._operators.call import Call, tensors_in
+from safetensorops._operators.routes import Style
+from safetensorops._operators.schemas import Role
 
 SEEING_CPP = Flag()
 """Set while `cpp-callers` is on."""

@@ -13,10 +13,11 @@ from typing_extensions import Self
 from safetensorops import _hooks
 from safetensorops._checking.containment import afterwards, contain
 from safetensorops._compat import dynamo
-from safetensorops._compat.schemas import Schema
 from safetensorops._findings import UnsafeOperationError, context, reporting
 from safetensorops._hooks.handlers import Outcome, Stage
-from safetensorops._hooks.triggers import ALWAYS, Argument, Trigger
+from safetensorops._hooks.triggers import ALWAYS, Trigger
+from safetensorops._operators.schemas import Schema
+from safetensorops._operators.selectors import Argument
 
 Check = TypeVar("Check", bound=Callable[..., Any])
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
+from safetensorops._memory.geometry import is_in_memory
 
 Result = TypeVar("Result")
 

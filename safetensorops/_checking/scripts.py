@@ -11,8 +11,8 @@ from typing import Any
 from safetensorops import _hooks
 from safetensorops._checking.preconditions import CPP_CALLERS, SEEING_CPP
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import dispatcher
 from safetensorops._hooks.triggers import Trigger
+from safetensorops._operators import dispatcher
 
 
 def follow_into_scripts(rule: Rule, when: Trigger) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safetensorops._compat import frames, raw_memory
+from safetensorops._system import frames, raw_memory
 
 IMPORT = "torch._C._from_dlpack"
 CAPSULE = type(datetime.datetime_CAPI)

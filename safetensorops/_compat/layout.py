@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import raw_memory
 from safetensorops._compat.private import MissingApiError
-from safetensorops._compat.raw_memory import word_at
 from safetensorops._compat.switches import unobserved, unobserved_with_grad
 from safetensorops._compat.tensors import NATIVE_TYPE
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._system import raw_memory
+from safetensorops._system.raw_memory import word_at
 
 _WORD = 8
 _AUTOGRAD_META_BYTES = 176  # no more than it has

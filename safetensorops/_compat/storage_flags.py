@@ -11,9 +11,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat import layout, private, raw_memory
+from safetensorops._compat import layout, private
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._system import raw_memory
 
 _FLAGS = range(32, 72)  # the flags lie somewhere in these bytes of a StorageImpl, beyond its counters
 _MARK_ERROR = "Cannot access data pointer of Storage"

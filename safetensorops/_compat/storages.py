@@ -10,9 +10,10 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from safetensorops._compat import layout, private, raw_memory, storage_flags
+from safetensorops._compat import layout, private, storage_flags
 from safetensorops._compat.switches import unintercepted, unobserved
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._system import raw_memory
 
 WeakReference = StorageWeakRef
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from safetensorops._compat.switches import torch_function_guard
 from safetensorops._hooks.core import AddressSet, Moment, native
-from safetensorops._hooks.triggers import Argument, Trigger
+from safetensorops._hooks.triggers import Trigger
+from safetensorops._operators.selectors import Argument
 
 NOTED = AddressSet()
 """The storages that have a note. One leaves when it dies."""

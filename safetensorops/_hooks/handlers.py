@@ -17,7 +17,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from safetensorops._compat import private
-from safetensorops._hooks.triggers import NOTHING, Selector, Trigger
+from safetensorops._hooks.triggers import Trigger
+from safetensorops._operators.selectors import NOTHING, Selector
 
 
 class Stage(IntEnum):

@@ -13,7 +13,7 @@ from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Memory, Outcome, Stage, find_target
-from safetensorops._hooks.triggers import NOTHING
+from safetensorops._operators.selectors import NOTHING
 
 _ROUNDS = 64  # enough for the interpreter to specialise each call
 _PATHS = (

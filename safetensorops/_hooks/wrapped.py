@@ -13,7 +13,7 @@ from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks import proxies
 from safetensorops._hooks.core import call_as, operation_checked
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, Target, raw_attribute
-from safetensorops._hooks.triggers import Selector
+from safetensorops._operators.selectors import Selector
 
 __tracebackhide__ = True  # pytest then shows a refusal at the line that made the call
 

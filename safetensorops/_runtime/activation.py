@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from types import ModuleType
 
-from safetensorops._compat import dynamo, garbage, process_group
+from safetensorops._compat import dynamo, process_group
 from safetensorops._findings import context, project, settings
 from safetensorops._findings.context import Scope
 from safetensorops._findings.project import Project
 from safetensorops._findings.reports import current
 from safetensorops._findings.settings import VARIABLE, Options, Policy
 from safetensorops._runtime import plugins
+from safetensorops._system import garbage
 
 _INHERITED = Options()
 

@@ -9,9 +9,9 @@ from safetensorops import _hooks
 from safetensorops._checking import containment
 from safetensorops._checking.preconditions import CPP_CALLERS, trigger_of
 from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
-from safetensorops._compat import schemas
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks.handlers import Outcome, find_target
+from safetensorops._operators import schemas
 from safetensorops._runtime import operators, plans
 from safetensorops._runtime.registry import RULES, TIERS
 

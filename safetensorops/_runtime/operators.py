@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from safetensorops._compat import routes, schemas
-from safetensorops._compat.routes import Route
+from safetensorops._operators import routes, schemas
+from safetensorops._operators.routes import Route
 
 ops_routes: list[Route] = []
 """Those through `torch.ops`. They appear as the program asks for operators, so the list only grows."""

@@ -9,15 +9,16 @@ from typing import Any
 
 from safetensorops import _hooks
 from safetensorops._checking import containment, handlers
-from safetensorops._checking.binding import Binder
 from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
-from safetensorops._compat import dispatcher, dynamo, routes, schemas
-from safetensorops._compat.routes import Route, Style
+from safetensorops._compat import dynamo
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Handler, Hook, Stage, Target, find_target
 from safetensorops._hooks.triggers import ALWAYS, MUTATED
+from safetensorops._operators import dispatcher, routes, schemas
+from safetensorops._operators.binding import Binder
+from safetensorops._operators.routes import Route, Style
 from safetensorops._runtime import operators
 
 Member = tuple[Rule, Guard]

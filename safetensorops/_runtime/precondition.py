@@ -50,7 +50,7 @@ def precondition(
 def _name_of(operator: object) -> str:
     name = operator
     if not isinstance(operator, str):
-        from safetensorops._compat import routes
+        from safetensorops._operators import routes
 
         name = routes.name_of(operator)
     if not isinstance(name, str) or not _OPERATOR_NAME.fullmatch(name):
@@ -61,7 +61,7 @@ def _name_of(operator: object) -> str:
 def _register(function: Callable[..., Any], operators: list[str], name: str, remedy: str, reads_values: bool) -> None:
     from safetensorops._checking import handlers
     from safetensorops._checking.rule import Operator, Rule
-    from safetensorops._compat import schemas
+    from safetensorops._operators import schemas
     from safetensorops._runtime import registry
 
     if handlers.parameters_of(function).extras:

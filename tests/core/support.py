@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from safetensorops import _hooks
 from safetensorops._checking.rule import Rule
 from safetensorops._hooks.handlers import Handler, Hook, Outcome, Stage, find_target
-from safetensorops._hooks.triggers import ALWAYS, ANY_ARGUMENT, EVERYTHING, Selector
+from safetensorops._hooks.triggers import ALWAYS
+from safetensorops._operators.selectors import ANY_ARGUMENT, EVERYTHING, Selector
 from safetensorops._runtime import activation, engine
 
 needs_native = pytest.mark.skipif(not _hooks.backend().is_native, reason="it tests the native core")

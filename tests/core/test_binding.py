@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from safetensorops._checking import handlers
-from safetensorops._checking.binding import Binder
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator
-from safetensorops._compat import bindings, corrections, routes, schemas
 from safetensorops._hooks.handlers import Stage, find_target
+from safetensorops._operators import bindings, corrections, routes, schemas
+from safetensorops._operators.binding import Binder
 from safetensorops._runtime import engine, operators
 from tests.isolation import python
 from tests.release import IS_THE_TESTED_RELEASE

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from safetensorops import _hooks
 from safetensorops._hooks import core
 from safetensorops._hooks.handlers import Outcome, Stage, find_target
-from safetensorops._hooks.triggers import ANY_ARGUMENT, NOTHING, given, is_true, nonempty, other_than
+from safetensorops._hooks.triggers import given, is_true, nonempty, other_than
+from safetensorops._operators.selectors import ANY_ARGUMENT, NOTHING
 from tests.core.support import PassingOn, by_site, counted, handler, hooked, needs_native
 from tests.isolation import script
 

@@ -33,7 +33,7 @@ def test_private_apis_are_used_in_compat_alone():
 
 
 def test_raw_memory_is_touched_in_one_module():
-    assert [name for name, source in SOURCES.items() if "import ctypes" in source] == ["_compat/raw_memory.py"]
+    assert [name for name, source in SOURCES.items() if "import ctypes" in source] == ["_system/raw_memory.py"]
 
 
 # One interpreter imports torch, and forks a child for each API, which is taken away before the package is imported.

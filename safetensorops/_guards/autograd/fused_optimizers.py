@@ -10,12 +10,12 @@ from torch import Tensor
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import Operator, Rule
-from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import is_dense, storage_of
 from safetensorops._hooks.triggers import held, nonempty
+from safetensorops._memory.geometry import Geometry
+from safetensorops._memory.watchlist import Watchlist
 
 _FUSED = [f"aten::_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
 

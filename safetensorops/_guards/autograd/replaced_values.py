@@ -12,12 +12,14 @@ from torch import Tensor
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import autograd, callables, raw_memory
+from safetensorops._compat import autograd
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held
+from safetensorops._memory import entry_points
+from safetensorops._memory.geometry import bytes_needed
+from safetensorops._system import raw_memory
 
 REPLACED_VALUES = Rule(
     "replaced-values",
@@ -43,7 +45,7 @@ _TENSORS_REMEMBERED, _REPLACEMENTS_REMEMBERED = 50_000, 8
 _replacements: dict[int, deque[_Replacement]] = {}
 
 
-@REPLACED_VALUES.before(callables.SET_DATA, when=held("tensor"))
+@REPLACED_VALUES.before(entry_points.SET_DATA, when=held("tensor"))
 def remember_values(tensor: Tensor, value: Any, /) -> None:
     history = _replacements.pop(autograd.identity(tensor), None) or deque(maxlen=_REPLACEMENTS_REMEMBERED)
     _replacements[autograd.identity(tensor)] = history

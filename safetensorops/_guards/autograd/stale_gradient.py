@@ -8,9 +8,10 @@ from torch import Tensor
 
 from safetensorops._checking import causes
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import autograd, callables
+from safetensorops._compat import autograd
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held, other_shape
+from safetensorops._memory import entry_points
 
 STALE_GRADIENT_SHAPE = Rule(
     "stale-gradient-shape",
@@ -25,7 +26,7 @@ _CAUSE = "safetensorops.reshaped_at"
 
 
 @STALE_GRADIENT_SHAPE.before(
-    callables.SET_DATA, when=held("tensor") & other_shape("tensor", "value"), without_native=True
+    entry_points.SET_DATA, when=held("tensor") & other_shape("tensor", "value"), without_native=True
 )
 def watch_accumulator(tensor: Tensor, value: Any, /) -> None:
     if not (tensor.requires_grad and tensor.is_leaf and isinstance(value, Tensor)):

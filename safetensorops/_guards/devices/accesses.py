@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import Operator
-from safetensorops._compat import corrections, transfers
 from safetensorops._compat.streams import Backend, backend_of
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._operators import corrections, transfers
+from safetensorops._operators.call import Call, tensors_in
 
 CONVERSIONS, COPIES, COLLECTIVES = (
     [*map(Operator, names)] for names in (transfers.CONVERSIONS, transfers.COPIES, transfers.COLLECTIVES)

@@ -9,10 +9,9 @@ import torch
 from torch import UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.containment import contain
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Operator, Rule, aten
-from safetensorops._compat import callables, storages, streams, transfers
+from safetensorops._compat import storages, streams
 from safetensorops._compat.parts import parts_of
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.accesses import COLLECTIVES, CONVERSIONS, COPIES
@@ -23,6 +22,9 @@ from safetensorops._guards.memory.reallocation import Reallocation, before_reall
 from safetensorops._hooks.copies import Exemption, Recipe
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import OUT, given, is_instance, is_true, nonempty, on_device, unstrided
+from safetensorops._memory import entry_points
+from safetensorops._operators import transfers
+from safetensorops._operators.call import Call, tensors_in
 
 
 def _assume_switches_if_blind(_: bool) -> None:
@@ -112,7 +114,7 @@ def notice_allocations(call: Call, /) -> Followup:
     return Followup(after=lambda result: HOMES.note_allocations(find_new(result)))
 
 
-@FREED_IN_FLIGHT.after(callables.STORAGE_RESIZE, when=_WATCHING & on_device("storage"))
+@FREED_IN_FLIGHT.after(entry_points.STORAGE_RESIZE, when=_WATCHING & on_device("storage"))
 def notice_reallocation(_: Any, storage: UntypedStorage, /, *__: Any, **___: Any) -> None:
     HOMES.count_call()
     HOMES.note_allocations(parts_of(storage))

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, storages, transfers
+from safetensorops._compat import storages
 from safetensorops._compat.backends import is_pinned
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import storage_of
@@ -18,6 +16,10 @@ from safetensorops._guards.devices.accesses import CONVERSIONS, COPIES, accesses
 from safetensorops._guards.devices.ledger import LEDGER, arriving, in_flight
 from safetensorops._guards.devices.ledger.records import Use
 from safetensorops._hooks.triggers import READ, WRITTEN, is_true, on_device, watched, without_allocator
+from safetensorops._memory import entry_points
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators import transfers
+from safetensorops._operators.call import Call, tensors_in
 
 _SYNCHRONISE = "synchronise the stream, or an event recorded after the copy, first"
 
@@ -119,7 +121,7 @@ def wait_before_storage_write(storage: UntypedStorage, /, *args: Any, **kwargs: 
 _exported: Watchlist[bool] = Watchlist()
 
 
-@EXPORTED_IN_FLIGHT.before(callables.NUMPY, *callables.DLPACK_EXPORTS, by_release=True)
+@EXPORTED_IN_FLIGHT.before(entry_points.NUMPY, *entry_points.DLPACK_EXPORTS, by_release=True)
 def wait_before_export(*args: Any, **kwargs: Any) -> None:
     for tensor in tensors_in([*args, *kwargs.values()]):
         if (storage := storage_of(tensor)) is not None and tensor.is_cpu:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.call import tensors_in
 from safetensorops._checking.rule import aten
-from safetensorops._checking.watchlist import Watchlist
 from safetensorops._compat import streams
 from safetensorops._compat.streams import Stream, StreamKey
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._hooks.triggers import MUTATED, READ, given, on_device, other_than
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import tensors_in
 
 WATCHED_CALLS = 1000
 """A job that computes on side streams should not run Python for every operator, so the watch ends after so many."""

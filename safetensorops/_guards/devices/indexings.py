@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import as_integer
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.bounds import NOTED, indices_beyond, labels_beyond, positions_beyond, subscripts_beyond
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import Trigger, nonempty, on_device
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import as_integer
 
 HAS_DEVICES = Flag()
 """Set once a device may be in use. Until then brackets need not be looked at."""

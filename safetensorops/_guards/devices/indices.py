@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Fault, Rule, aten
 from safetensorops._checking.scanning import UNREADABLE, can_scan, entry, first
 from safetensorops._compat import startups, storages, streams
@@ -21,6 +20,7 @@ from safetensorops._hooks import bounds
 from safetensorops._hooks.bounds import NOTED, bounds_of, has_bounds
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import NEVER, WRITTEN, Trigger, given, nonempty, on_device, takes, watched
+from safetensorops._operators.call import Call
 
 _INTEGERS = (torch.uint8, torch.int32, torch.int64)
 

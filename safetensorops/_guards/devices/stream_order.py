@@ -6,9 +6,8 @@ import itertools
 from typing import Any
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
-from safetensorops._compat import autograd, streams, transfers
+from safetensorops._compat import autograd, streams
 from safetensorops._compat.streams import Backend, Event, Stream, backend_of, key_of
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
@@ -28,6 +27,8 @@ from safetensorops._guards.devices.ledger.records import (
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, on_device, watched_on_device
+from safetensorops._operators import transfers
+from safetensorops._operators.call import Call, tensors_in
 
 _WAIT = "call wait_stream on the stream that comes second, or wait_event with an event recorded after the first's work"
 

@@ -7,18 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import bytes_needed
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
 from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._checking.scripts import follow_into_scripts
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, dlpack, layout, storages
+from safetensorops._compat import dlpack, layout, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.memory import lenders
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import is_instance, lost_its_buffer, without_allocator
+from safetensorops._memory import entry_points
+from safetensorops._memory.geometry import bytes_needed
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import Call
 
 _REMEDY = "clone() the tensor while its source is intact, or drop it before the source is closed or resized"
 
@@ -69,7 +70,7 @@ def check_operands(call: Call, /) -> None:
         _check_intact(call.reads + call.writes)
 
 
-@BORROWED_MEMORY.before(*callables.EXPORTS, when=_USES_BUFFERS.when_set & lost_its_buffer("tensor"))
+@BORROWED_MEMORY.before(*entry_points.EXPORTS, when=_USES_BUFFERS.when_set & lost_its_buffer("tensor"))
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     _check_intact([tensor])
 
@@ -99,7 +100,7 @@ def _check_intact(tensors: list[Tensor]) -> None:
             return
 
 
-@BORROWED_MEMORY.before(callables.SET_DATA, when=without_allocator("value"), without_native=True)
+@BORROWED_MEMORY.before(entry_points.SET_DATA, when=without_allocator("value"), without_native=True)
 def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
     if (storage := storage_of(value)) is not None and storage not in _pins:
         _check_intact([value])

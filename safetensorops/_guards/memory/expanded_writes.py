@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
 from safetensorops._checking.scanning import can_scan
-from safetensorops._compat import aliasing
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import WRITTEN, overlaps_itself
+from safetensorops._memory.geometry import Geometry
+from safetensorops._operators import aliasing
+from safetensorops._operators.call import Call
 
 _MOST_ELEMENTS = 1 << 26  # an expanded view costs nothing, so it may be far larger than memory
 

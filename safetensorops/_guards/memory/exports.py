@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, storages
+from safetensorops._compat import storages
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_functional, storage_of
 from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation, forbid_growth
 from safetensorops._hooks.core import log_base
 from safetensorops._hooks.triggers import OUT, not_resizable, watched, without_memory
+from safetensorops._memory import entry_points
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import Call
 
 LIVE_EXPORT = Rule(
     "live-export",
@@ -67,7 +68,7 @@ def _live_exports(storage: UntypedStorage) -> list[_Export]:
     return live
 
 
-@LIVE_EXPORT.before(*callables.DLPACK_EXPORTS, by_release=True)
+@LIVE_EXPORT.before(*entry_points.DLPACK_EXPORTS, by_release=True)
 def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
     """The capsule keeps a tensor alive, but that tensor can be pointed at other memory."""
     if storage_of(tensor) is None:
@@ -79,7 +80,7 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
 
 
 # numpy() also makes the storage fixed in size for good, so that only sharing can move it.
-LIVE_EXPORT.notes(callables.NUMPY, by=partial(log_base, _array_aliases))
+LIVE_EXPORT.notes(entry_points.NUMPY, by=partial(log_base, _array_aliases))
 
 
 @before_reallocation(LIVE_EXPORT, partial(watched, _exported.addresses))
@@ -104,7 +105,7 @@ def _object(storage: UntypedStorage, action: str) -> None:
     LIVE_EXPORT.report(f"{action} would free memory that an export still uses", cause=next(filter(None, places), None))
 
 
-@LIVE_EXPORT.before(*callables.SHARING, when=watched(_exported.addresses, "storage") | not_resizable("storage"))
+@LIVE_EXPORT.before(*entry_points.SHARING, when=watched(_exported.addresses, "storage") | not_resizable("storage"))
 def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     while _array_aliases:
         if storage_of(alias := _array_aliases.pop()()) is not None:
@@ -126,7 +127,7 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     )
 
 
-@FUNCTIONAL_NUMPY.before(callables.NUMPY, when=without_memory("tensor"))
+@FUNCTIONAL_NUMPY.before(entry_points.NUMPY, when=without_memory("tensor"))
 def check_functional(tensor: Tensor, /, **_: Any) -> None:
     if type(tensor) is Tensor and is_functional(tensor) and tensor.is_cpu and tensor.numel() > 0:
         FUNCTIONAL_NUMPY.report(f"a functional tensor of size {tuple(tensor.shape)} has no memory to show")

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import bytes_needed
-from safetensorops._checking.integers import as_integer
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
 from safetensorops._checking.scripts import follow_into_scripts
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.reallocation import predicted_shapes
 from safetensorops._hooks.triggers import nonempty, overruns, shrinks, watched
+from safetensorops._memory import entry_points
+from safetensorops._memory.geometry import bytes_needed
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import as_integer
 
 FREED_STORAGE = Rule(
     "freed-storage",
@@ -41,15 +41,15 @@ SHRUNK: Watchlist[str | None] = Watchlist()
 def watch_shrinking_for(rule: Rule) -> None:
     # Only the first time runs Python. The core notes the line of each later one.
     is_new = ~watched(SHRUNK.addresses, "storage")
-    rule.before(callables.STORAGE_RESIZE, when=shrinks("storage", "nbytes") & is_new)(_watch)
+    rule.before(entry_points.STORAGE_RESIZE, when=shrinks("storage", "nbytes") & is_new)(_watch)
     rule.notes(
-        callables.STORAGE_RESIZE,
+        entry_points.STORAGE_RESIZE,
         by=causes.note_origin,
         when=shrinks("storage", "nbytes"),
         signature=("storage", "nbytes"),
     )
 
-    @rule.before(Operator(callables.COMPILED_RESIZE), when=~watched(SHRUNK.addresses, "variable"), by_release=True)
+    @rule.before(Operator(entry_points.COMPILED_RESIZE), when=~watched(SHRUNK.addresses, "variable"), by_release=True)
     def watch_compiled(variable: Tensor, new_size: Any) -> None:
         _watch(storage_of(variable), new_size)
 
@@ -91,16 +91,16 @@ def check_operands(call: Call, /) -> None:
     object_to_short(FREED_STORAGE, call.reads + [tensor for tensor in call.writes if id(tensor) not in regrown])
 
 
-@FREED_STORAGE.before(*callables.EXPORTS, when=watched(SHRUNK.addresses, "tensor") & overruns("tensor"))
+@FREED_STORAGE.before(*entry_points.EXPORTS, when=watched(SHRUNK.addresses, "tensor") & overruns("tensor"))
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     object_to_short(FREED_STORAGE, [tensor])
 
 
-@FREED_STORAGE.before(callables.SAVE, when=nonempty(SHRUNK.addresses))
+@FREED_STORAGE.before(entry_points.SAVE, when=nonempty(SHRUNK.addresses))
 def check_checkpoint(*_: Any, **__: Any) -> None:
     # Pickling would object too, but only once the previous checkpoint had been truncated.
     if FREED_STORAGE.refuses():
-        object_to_short(FREED_STORAGE, _tensors_sure_to_be_pickled(callables.object_being_saved()))
+        object_to_short(FREED_STORAGE, _tensors_sure_to_be_pickled(entry_points.object_being_saved()))
 
 
 _PLAINLY_PICKLED = (dict, OrderedDict, defaultdict, list, tuple, torch.nn.Module, Tensor, torch.nn.Parameter)

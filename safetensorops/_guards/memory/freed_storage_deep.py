@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import autograd, callables, storage_flags, storages
+from safetensorops._compat import autograd, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.freed_storage import (
     FREED_STORAGE,
@@ -21,7 +19,11 @@ from safetensorops._guards.memory.freed_storage import (
     watch_shrinking_for,
     where_shrunk,
 )
-from safetensorops._hooks.triggers import ANY_ARGUMENT, READ, WRITTEN, nonempty, watched
+from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, watched
+from safetensorops._memory import entry_points
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import Call, tensors_in
+from safetensorops._operators.selectors import ANY_ARGUMENT
 
 _marked: Watchlist[None] = Watchlist()
 _unmarkable: Watchlist[None] = Watchlist()
@@ -58,14 +60,14 @@ def _mark_if_freed(storage: UntypedStorage) -> None:
         storage_flags.mark(storage, where_shrunk(storage))
 
 
-@FREED_STORAGE_DEEP.before(callables.STORAGE_RESIZE)
+@FREED_STORAGE_DEEP.before(entry_points.STORAGE_RESIZE)
 def follow_resize(storage: UntypedStorage | None, nbytes: Any, /) -> None:
     if storage is not None:
         _hooks.at_end(partial(_settle, storage, storage.nbytes()))
         _lift(storage)
 
 
-@FREED_STORAGE_DEEP.before(Operator(callables.COMPILED_RESIZE), by_release=True)
+@FREED_STORAGE_DEEP.before(Operator(entry_points.COMPILED_RESIZE), by_release=True)
 def follow_compiled_resize(variable: Tensor, new_size: Any) -> None:
     follow_resize(storage_of(variable), new_size)
 
@@ -83,7 +85,7 @@ def lift_marks_unless_data_is_needed(call: Call, /) -> None:
         lift_marks_for_harmless_call(*call.args, **call.kwargs)
 
 
-@FREED_STORAGE_DEEP.before(*callables.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT), by_release=True)
+@FREED_STORAGE_DEEP.before(*entry_points.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT), by_release=True)
 def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> None:
     """A mark would also stop data_ptr(), set_, regrowth and the use of empty views, all of which are sound."""
     values = [*args, *kwargs.values()]

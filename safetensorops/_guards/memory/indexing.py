@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.scanning import can_scan
-from safetensorops._compat import corrections
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._operators import corrections
 
 SETITEM = "aten::__setitem__"
 

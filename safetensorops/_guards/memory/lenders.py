@@ -14,11 +14,14 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
 from safetensorops._checking.rule import Rule
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, dlpack, layout, raw_memory
+from safetensorops._compat import dlpack, layout
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks.triggers import ANY_ARGUMENT, is_instance, watched
+from safetensorops._hooks.triggers import is_instance, watched
+from safetensorops._memory import entry_points
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.selectors import ANY_ARGUMENT
+from safetensorops._system import raw_memory
 
 BUFFER_BORROWERS = ("torch.frombuffer", "torch.asarray")
 ARRAY_BORROWERS = ("torch.from_numpy", "torch.as_tensor")
@@ -49,7 +52,7 @@ def follow_for(rule: Rule) -> None:
 def forget_when_shared(rule: Rule, notes: Watchlist[Any]) -> None:
     """Sharing copies the memory, and so ends the loan."""
 
-    @rule.after(*callables.SHARING, when=watched(notes.addresses, "storage"), without_native=True)
+    @rule.after(*entry_points.SHARING, when=watched(notes.addresses, "storage"), without_native=True)
     def forget(_: Any, storage: UntypedStorage, /, *__: Any) -> None:
         notes.discard(storage)
 

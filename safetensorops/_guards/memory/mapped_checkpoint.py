@@ -16,16 +16,17 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, file_writers, mappings, storages
-from safetensorops._compat.mappings import Mapping
+from safetensorops._compat import storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import remapping
 from safetensorops._hooks import audit
 from safetensorops._hooks.triggers import given, watched
+from safetensorops._memory import entry_points, file_writers, mappings
+from safetensorops._memory.mappings import Mapping
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators.call import Call
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 
@@ -188,7 +189,7 @@ def before_use(call: Call, /) -> None:
         before_export(tensor)
 
 
-@MAPPED_CHECKPOINT.before(*callables.EXPORTS, when=watched(_rescued.addresses, "tensor"), by_release=True)
+@MAPPED_CHECKPOINT.before(*entry_points.EXPORTS, when=watched(_rescued.addresses, "tensor"), by_release=True)
 def before_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     _tell_of(storage_of(tensor))
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Rule
 from safetensorops._compat import storages
 from safetensorops._compat.tensors import base_of, storage_of, view_count
 from safetensorops._guards.memory.reallocation import on_the_same_storage, predicted_shapes
 from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import OUT, READ, has_elements, leaves_room, may_overlap, not_contiguous
+from safetensorops._memory.geometry import Geometry
+from safetensorops._operators.call import Call
 
 _REMEDY = "give out= the shape of the result and memory of its own, or assign the result instead"
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
-from safetensorops._compat import aliasing
-from safetensorops._compat.schemas import Schema
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import indexing, sharing
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import OUT, READ, WRITTEN, may_overlap, selection_may_overlap
+from safetensorops._memory.geometry import is_in_memory
+from safetensorops._operators import aliasing
+from safetensorops._operators.call import Call
+from safetensorops._operators.schemas import Schema
 
 OVERLAPPING_WRITE = Rule(
     "overlapping-write",

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Rule, aten
-from safetensorops._compat import callables
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory.reallocation import SET, sizes_asked
 from safetensorops._hooks.triggers import other_kind, unstrided
+from safetensorops._memory import entry_points
+from safetensorops._operators.call import Call
 
 PARTIAL_ASSIGNMENT = Rule(
     "partial-assignment",
@@ -43,7 +43,7 @@ def _parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-@PARTIAL_ASSIGNMENT.before(callables.SET_DATA, when=unstrided("tensor"), without_native=True)
+@PARTIAL_ASSIGNMENT.before(entry_points.SET_DATA, when=unstrided("tensor"), without_native=True)
 def check_compressed_assignment(tensor: Tensor, value: Any, /) -> None:
     if not (is_real(tensor) and is_real(value) and tensor.layout in _COMPRESSED and value.layout in _COMPRESSED):
         return

@@ -5,13 +5,14 @@ from __future__ import annotations
 import mmap
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Rule
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import layout
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory import lenders
-from safetensorops._hooks.triggers import ANY_ARGUMENT, WRITTEN, borrowed_read_only, read_only, watched
+from safetensorops._hooks.triggers import WRITTEN, borrowed_read_only, read_only, watched
+from safetensorops._operators.call import Call
+from safetensorops._operators.selectors import ANY_ARGUMENT
 
 _REMEDY = "write to a clone(), or use the out-of-place form of the operation"
 

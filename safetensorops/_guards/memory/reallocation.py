@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.call import Call, tensors_in
-from safetensorops._checking.geometry import Geometry, bytes_needed
-from safetensorops._checking.integers import as_integer, as_integers
 from safetensorops._checking.rule import Check, Followup, Operator, Rule, aten
-from safetensorops._compat import callables, corrections, prediction, storage_flags, storages
-from safetensorops._compat.schemas import Role
+from safetensorops._compat import prediction, storage_flags, storages
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks.triggers import ANY_ARGUMENT, MUTATED, Argument, Trigger
+from safetensorops._hooks.triggers import MUTATED, Trigger
+from safetensorops._memory import entry_points
+from safetensorops._memory.geometry import Geometry, bytes_needed
+from safetensorops._operators import corrections
+from safetensorops._operators.call import Call, tensors_in
+from safetensorops._operators.integers import as_integer, as_integers
+from safetensorops._operators.schemas import Role
+from safetensorops._operators.selectors import ANY_ARGUMENT, Argument
 
 RESIZES = aten("resize_ resize_as_ addbmm_")
 """addbmm_ is the only in-place arithmetic that takes its shape from its other operands."""
@@ -48,14 +51,14 @@ def before_reallocation(
             if asked and storage is not None and (needed := asked.end * tensor.element_size()) > storage.nbytes():
                 check(Reallocation(storage, needed))
 
-        @rule.before(callables.STORAGE_RESIZE, when=when(ANY_ARGUMENT), **options)
+        @rule.before(entry_points.STORAGE_RESIZE, when=when(ANY_ARGUMENT), **options)
         def check_storage(storage: UntypedStorage | None, nbytes: Any, /) -> None:
             if storage is not None and (asked := as_integer(nbytes)) is not None:
                 check(Reallocation(storage, asked))
 
         native_only = options | {"without_native": False, "by_release": True}
 
-        @rule.before(Operator(callables.COMPILED_RESIZE), when=when("variable"), **native_only)
+        @rule.before(Operator(entry_points.COMPILED_RESIZE), when=when("variable"), **native_only)
         def check_compiled(variable: Tensor, new_size: Any) -> None:
             check_storage(storage_of(variable), new_size)
 

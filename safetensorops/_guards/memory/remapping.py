@@ -11,9 +11,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safetensorops._compat import mappings, raw_memory
-from safetensorops._compat.mappings import Mapping
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._memory import mappings
+from safetensorops._memory.mappings import Mapping
+from safetensorops._system import raw_memory
 
 _PIECE = 4 << 20  # bytes moved at a time: what another thread writes to a piece while it is copied would be lost
 

@@ -7,9 +7,6 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import Geometry, bytes_needed
-from safetensorops._checking.integers import INT64_MAX
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule, aten
 from safetensorops._compat import storage_flags, storages
 from safetensorops._compat.tensors import storage_of
@@ -35,6 +32,9 @@ from safetensorops._hooks.triggers import (
     product_outside,
     without_allocator,
 )
+from safetensorops._memory.geometry import Geometry, bytes_needed
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT64_MAX
 
 FAILED_RESIZE = Rule(
     "failed-resize",

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import is_in_memory
-from safetensorops._checking.regions import Region
 from safetensorops._compat import storages
-from safetensorops._compat.schemas import Role
 from safetensorops._compat.tensors import is_dense
+from safetensorops._memory.geometry import is_in_memory
+from safetensorops._memory.regions import Region
+from safetensorops._operators.call import Call
+from safetensorops._operators.schemas import Role
 
 
 class Operand(NamedTuple):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat import raw_memory
 from safetensorops._compat.switches import unobserved
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._system import raw_memory
 
 _ROW = 256  # elements at each end
 _FEWEST_BITS = 32  # with fewer, written values could match by chance

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.call import Call
-from safetensorops._checking.geometry import Geometry
 from safetensorops._checking.rule import Check, Followup, Instead, Operator, Rule
 from safetensorops._checking.scanning import can_scan_on_host
-from safetensorops._compat import collectives, works
 from safetensorops._compat.switches import unobserved, unversioned
 from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._hooks.triggers import not_contiguous, on_device
+from safetensorops._memory.geometry import Geometry
+from safetensorops._operators import collectives, works
+from safetensorops._operators.call import Call
 
 # Rules run in the order of their names, so those on freed and read-only memory see the operands before they go.
 STRIDED_COLLECTIVE = Rule(

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.containment import afterwards
-from safetensorops._checking.geometry import is_in_memory
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule, aten
-from safetensorops._compat import aliasing
 from safetensorops._compat.switches import without_torch_function
 from safetensorops._compat.tensors import is_channels_last
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
+from safetensorops._memory.geometry import is_in_memory
+from safetensorops._operators import aliasing
+from safetensorops._operators.call import Call
 
 STRIDED_OUTPUT = Rule(
     "strided-output",

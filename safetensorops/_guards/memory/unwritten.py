@@ -14,10 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage, nn
 
 from safetensorops._checking import causes
-from safetensorops._checking.call import Call, tensors_in
 from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
-from safetensorops._checking.watchlist import Watchlist
-from safetensorops._compat import callables, fresh_memory
 from safetensorops._compat.switches import without_torch_function
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import places
@@ -25,6 +22,10 @@ from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory.stamps import Stamp, stamp_for
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.triggers import nonempty, on_device, watched
+from safetensorops._memory import entry_points
+from safetensorops._memory.watchlist import Watchlist
+from safetensorops._operators import fresh_memory
+from safetensorops._operators.call import Call, tensors_in
 
 
 @dataclass
@@ -169,7 +170,7 @@ def _only_fills(call: Call) -> bool:
     return call.operator.removeprefix("aten::") in fresh_memory.FILLERS.split() and len(call.tensors()) == 1
 
 
-_POINTER_LEAVES = (*callables.POINTER_USERS, *callables.DLPACK_EXPORTS)
+_POINTER_LEAVES = (*entry_points.POINTER_USERS, *entry_points.DLPACK_EXPORTS)
 _IS_UNSTAMPED = watched(_fresh.addresses, "owner") & on_device("owner")
 
 

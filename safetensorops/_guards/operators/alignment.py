@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import misaligned
+from safetensorops._operators.call import Call
 
 MISALIGNED_MEMORY = Rule(
     "misaligned-memory",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import ASK_AGAIN, Repair, Rule, Verdict
 from safetensorops._guards.operators.windows import Sizes, Window, for_axes, per_axis, windows_of
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 CONV_WINDOW = Rule(
     "conv-window",

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Rule, aten
 from safetensorops._compat.switches import is_cpu_autocast_on, is_onednn_enabled, set_onednn_enabled
 from safetensorops._compat.tensors import inside_functional, is_functional
+from safetensorops._operators.call import Call
 
 
 def unaffected() -> str | None:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer
 from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan_on_host
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
 from safetensorops._guards.operators.windows import axes_of
 from safetensorops._hooks.triggers import NEVER, holds_outside, is_text
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX, as_integer
 
 DIVISION_OVERFLOW = Rule(
     "division-overflow",

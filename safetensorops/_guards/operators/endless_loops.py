@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT64_MAX
 from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan, entry, first
+from safetensorops._operators.integers import INT64_MAX
 
 ENDLESS_LOOP = Rule(
     "endless-loop",

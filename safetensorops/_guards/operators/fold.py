@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Rule
 from safetensorops._guards.operators.windows import Sizes, Window, per_axis, windows_of
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 FOLD_OVERFLOW = Rule(
     "fold-overflow",

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.switches import unobserved
+from safetensorops._operators.call import Call
 
 NONFINITE_GRID = Rule(
     "nonfinite-grid",

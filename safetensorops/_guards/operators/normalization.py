@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Fault, Rule
 from safetensorops._findings import UnsafeValueError
+from safetensorops._operators.call import Call
 
 WEIGHT_NORM_SHAPES = Rule(
     "weight-norm-shapes",

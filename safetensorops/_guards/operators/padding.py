@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Rule
 from safetensorops._guards.operators.windows import Sizes, for_axes
 from safetensorops._hooks.triggers import outside
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 PAD_SIZES = Rule(
     "pad-sizes",

@@ -7,12 +7,12 @@ import math
 from torch import Tensor
 
 from safetensorops._checking.backward import check_before_backward, has_backward
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Fault, Rule, aten
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes
+from safetensorops._operators.call import Call
 
 POOL_EMPTY_WINDOW = Rule(
     "pool-empty-window",

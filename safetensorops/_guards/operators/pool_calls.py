@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import ASK_AGAIN, Fault, Repair, Rule, Verdict
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes, per_axis
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 POOL_WINDOW = Rule(
     "pool-window",

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX, as_integer, as_integers
 from safetensorops._checking.rule import Rule
 from safetensorops._findings import UnsafeTypeError, UnsafeValueError, UnsafeZeroDivisionError
 from safetensorops._guards.operators.windows import windows_of
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX, as_integer, as_integers
 
 POOL_ARGUMENTS = Rule(
     "pool-arguments",

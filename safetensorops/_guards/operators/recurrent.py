@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 from safetensorops._findings import UnsafeIndexError
+from safetensorops._operators.call import Call
 
 RNN_SHAPES = Rule(
     "rnn-shapes",

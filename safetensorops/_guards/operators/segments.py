@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._hooks.triggers import given, holds_outside, out_of_order
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 BAG_OFFSETS = Rule(
     "bag-offsets",

@@ -7,11 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT64_MAX, as_integers
 from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._hooks.triggers import Trigger, holds_beyond, holds_outside, is_true, out_of_order
+from safetensorops._operators.integers import INT64_MAX, as_integers
 
 CTC_LABELS = Rule(
     "ctc-labels",

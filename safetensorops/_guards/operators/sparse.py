@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import Call
 from safetensorops._checking.rule import Rule, aten
 from safetensorops._checking.scanning import DEVICE_VALUES, can_scan, entry, first
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import coordinates_of, is_real
 from safetensorops._findings import UnsafeIndexError
+from safetensorops._operators.call import Call
 
 SPARSE_INDICES = Rule(
     "sparse-indices",

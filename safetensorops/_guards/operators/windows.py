@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import INT32_MAX
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT32_MAX
 
 Sizes = tuple[int, ...]
 

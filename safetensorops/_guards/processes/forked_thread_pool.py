@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import openmp
+from safetensorops._system import openmp
 
 
 def _unneeded() -> str | None:

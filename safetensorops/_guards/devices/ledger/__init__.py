@@ -13,7 +13,8 @@ from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._findings import settings
 from safetensorops._guards.devices.ledger.book import Ledger
 from safetensorops._guards.devices.ledger.records import ARRIVING, LEAVING, SIDES
-from safetensorops._hooks.triggers import Argument, Trigger, nonempty, watched
+from safetensorops._hooks.triggers import Trigger, nonempty, watched
+from safetensorops._operators.selectors import Argument
 
 LEDGER = Ledger(settings.max_held_bytes())
 UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=True))

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.regions import Region
 from safetensorops._compat import storages, streams
 from safetensorops._compat.streams import Backend, Stream
 from safetensorops._compat.tensors import storage_of
@@ -18,6 +17,7 @@ from safetensorops._guards.devices.ledger.index import ON_DEVICES
 from safetensorops._guards.devices.ledger.progress import Progress
 from safetensorops._guards.devices.ledger.records import ARRIVING, LEAVING, Lane, Use, region_of
 from safetensorops._hooks.copies import Entry
+from safetensorops._memory.regions import Region
 
 BATCH_BYTES = 1 << 20
 BATCH_COPIES = 48

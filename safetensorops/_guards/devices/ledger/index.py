@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from safetensorops._checking.regions import Axes, Region
 from safetensorops._hooks.copies import Span
+from safetensorops._memory.regions import Axes, Region
 
 ON_DEVICES = 0
 """Stands for the storage in the case of device memory, whose spans all lie in one space of addresses."""

@@ -16,12 +16,13 @@ from operator import attrgetter
 from typing import Any
 
 from safetensorops import _hooks
-from safetensorops._compat import raw_memory, streams
+from safetensorops._compat import streams
 from safetensorops._compat.streams import Backend, Event, StreamKey
 from safetensorops._compat.tensors import base_of, is_function_mode_on
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.devices.ledger.records import Lane, Mark, Use
 from safetensorops._hooks.copies import CopyMemo, Entry
+from safetensorops._system import raw_memory
 
 _POOLED_EVENTS = 64
 _KEPT_LANES = 64  # as many as torch has streams on a device

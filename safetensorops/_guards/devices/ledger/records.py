@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.regions import Region
 from safetensorops._compat import storages, streams
 from safetensorops._compat.streams import Backend, Event, Stream
 from safetensorops._findings import places
 from safetensorops._guards.devices.ledger.index import ON_DEVICES, Index
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.copies import Entry, Queue, Side, Span
+from safetensorops._memory.regions import Region
 
 LEAVING = Side(AddressSet(), is_on_host=True, is_written=False)
 ARRIVING = Side(AddressSet(), is_on_host=True, is_written=True)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safetensorops._checking.call import Call
-from safetensorops._checking.integers import INT64_MAX
 from safetensorops._checking.rule import Fault, Repair, Rule
 from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE, INDEX_RANGE, OPERAND_SHAPES, OPERAND_STRIDES
 from safetensorops._hooks.triggers import ALWAYS, Trigger
+from safetensorops._operators.call import Call
+from safetensorops._operators.integers import INT64_MAX
 
 Arguments = Mapping[str, Any]
 

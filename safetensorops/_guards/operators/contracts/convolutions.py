@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX
 from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     contiguous,
@@ -15,6 +14,7 @@ from safetensorops._guards.operators.contracts.clauses import (
     shapes,
     within,
 )
+from safetensorops._operators.integers import INT32_MAX
 
 
 def _has_kernel_axes(weight: Tensor) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX, INT64_MAX
 from safetensorops._checking.rule import Fault
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.clauses import (
@@ -24,6 +23,7 @@ from safetensorops._guards.operators.contracts.clauses import (
 )
 from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE
 from safetensorops._hooks.triggers import holds_beyond_plane
+from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 
 def _same_planes(dims: int) -> tuple[Clause, ...]:

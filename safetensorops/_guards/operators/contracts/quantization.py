@@ -7,7 +7,6 @@ import math
 import torch
 from torch import Tensor
 
-from safetensorops._checking.integers import INT32_MAX
 from safetensorops._checking.rule import Fault
 from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
@@ -27,6 +26,7 @@ from safetensorops._guards.operators.contracts.rules import (
     OPERAND_SHAPES,
 )
 from safetensorops._hooks.triggers import is_instance, is_true
+from safetensorops._operators.integers import INT32_MAX
 
 
 def _in_both_namespaces(names: str) -> str:

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking.geometry import Geometry
-from safetensorops._checking.integers import INT32_MAX
 from safetensorops._checking.rule import ASK_AGAIN, Fault
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeIndexError
@@ -23,6 +21,8 @@ from safetensorops._guards.operators.contracts.rules import (
     VIEW_BOUNDS,
 )
 from safetensorops._hooks.triggers import outside
+from safetensorops._memory.geometry import Geometry
+from safetensorops._operators.integers import INT32_MAX
 
 
 def _reach(size: Any, stride: Any) -> int:

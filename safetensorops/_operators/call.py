@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._compat import collectives, corrections
-from safetensorops._compat.routes import Route, Style
-from safetensorops._compat.schemas import Role, Schema
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings.interruptions import is_interruption
+from safetensorops._operators import collectives, corrections
+from safetensorops._operators.routes import Route, Style
+from safetensorops._operators.schemas import Role, Schema
 
 Slot = int | slice | str | tuple[str, int]
 """Where an argument was given: at a position, as all positions from one on, by keyword, or as an item of a keyword."""

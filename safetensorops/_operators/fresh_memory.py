@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import frames, private
+from safetensorops._compat import private
 from safetensorops._compat.tensors import PLAIN_TYPES
+from safetensorops._system import frames
 
 FACTORIES = "empty empty_like empty_strided new_empty new_empty_strided"
 NEWER_FACTORIES = "empty_permuted"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from safetensorops._compat import raw_memory
+from safetensorops._system import raw_memory
 
 _SETTINGS = ("max_threads", "num_threads"), ("dynamic", "dynamic"), ("max_active_levels", "max_active_levels")
 

@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 
-from safetensorops._compat import aliasing, dynamo, garbage, private, schemas
-from safetensorops._compat.routes import Style, ops_route
-from safetensorops._compat.schemas import Schema
+from safetensorops._compat import dynamo, private
 from safetensorops._compat.switches import without_torch_function
 from safetensorops._compat.tensors import DTYPES_OF_NUMBERS
+from safetensorops._operators import aliasing, schemas
+from safetensorops._operators.routes import Style, ops_route
+from safetensorops._operators.schemas import Schema
+from safetensorops._system import garbage
 
 SCRIPT_CALLS = ("torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__")
 

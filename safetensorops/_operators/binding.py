@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.call import TWINS, Call, Slot
-from safetensorops._checking.integers import as_integer
-from safetensorops._compat import bindings, collectives
-from safetensorops._compat.routes import Route, Style
-from safetensorops._compat.schemas import REQUIRED, Parameter, Role, Schema
 from safetensorops._compat.tensors import SYMBOLIC_TYPES
-from safetensorops._hooks.triggers import ANY_ARGUMENT, EVERYTHING, Argument, Selector
+from safetensorops._operators import bindings, collectives
+from safetensorops._operators.call import TWINS, Call, Slot
+from safetensorops._operators.integers import as_integer
+from safetensorops._operators.routes import Route, Style
+from safetensorops._operators.schemas import REQUIRED, Parameter, Role, Schema
+from safetensorops._operators.selectors import ANY_ARGUMENT, EVERYTHING, Argument, Selector
 
 _NO, _CONVERTED, _EXACT = range(3)
 _FACTORS = ("beta", "alpha", "value")

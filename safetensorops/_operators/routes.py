@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safetensorops._compat import bindings, collectives, graphs, private, schemas
-from safetensorops._compat.schemas import Schema
+from safetensorops._compat import private
 from safetensorops._compat.tensors import NATIVE_TYPE
+from safetensorops._operators import bindings, collectives, graphs, schemas
+from safetensorops._operators.schemas import Schema
 
 MAKERS = (
     "torch._C._jit_get_operation",

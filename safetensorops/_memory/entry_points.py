@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safetensorops._compat import frames
+from safetensorops._system import frames
 
 NUMPY = "torch.Tensor.numpy"
 DLPACK_EXPORTS = ("torch._C._to_dlpack", "torch._C._to_dlpack_versioned")

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import collectives, graphs
 from safetensorops._compat.switches import unobserved
 from safetensorops._compat.tensors import CHANNELS_LAST, DTYPES_OF_NUMBERS, base_of
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._operators import collectives, graphs
 
 Arguments = Mapping[str, Any]
 Condition = Callable[[Arguments], bool]

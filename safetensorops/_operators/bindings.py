@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safetensorops._compat import graphs
+from safetensorops._operators import graphs
 
 _FORMAT = "MemoryFormat? memory_format=None"
 _FLAGS = f"bool non_blocking=False, bool copy=False, *, {_FORMAT}"

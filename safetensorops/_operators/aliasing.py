@@ -12,8 +12,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from safetensorops._compat.corrections import Arguments
-from safetensorops._compat.schemas import Role, Schema
+from safetensorops._operators.corrections import Arguments
+from safetensorops._operators.schemas import Role, Schema
 
 
 class _Table:

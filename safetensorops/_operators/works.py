@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat import dynamo, private
-from safetensorops._compat.collectives import C10D
 from safetensorops._findings.interruptions import tolerating
+from safetensorops._operators.collectives import C10D
 
 _Work: Any = private.optional(f"{C10D}.Work", object)
 _register = private.optional(f"{C10D}._register_work")

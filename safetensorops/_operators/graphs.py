@@ -11,7 +11,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from safetensorops._compat import frames
+from safetensorops._system import frames
 
 INPUT = "inductor::graph_input"
 ENTRY = "torch._C._dynamo.guards.assert_size_stride"

@@ -6,7 +6,8 @@ import re
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from safetensorops._compat import corrections, private
+from safetensorops._compat import private
+from safetensorops._operators import corrections
 
 _schemas_for = private.needed("torch._C._jit_get_schemas_for_operator")
 _parse = private.needed("torch._C.parse_schema")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safetensorops._compat import collectives
+from safetensorops._operators import collectives
 
 
 def _qualified(namespace: str, names: str) -> tuple[str, ...]:
