@@ -9,8 +9,8 @@ from setuptools.command.build_py import build_py
 
 CORE = Extension(
     "safetensorops._hooks._core",
-    sources=sorted(glob("safetensorops/_hooks/native/*.c")),
-    depends=sorted(glob("safetensorops/_hooks/native/*.h")),
+    sources=sorted(glob("safetensorops/_hooks/native/**/*.c", recursive=True)),
+    depends=sorted(glob("safetensorops/_hooks/native/**/*.h", recursive=True)),
     extra_compile_args=["/std:c11"] if sys.platform == "win32" else ["-std=c11", "-O2", "-g0", "-fvisibility=hidden"],
     optional=True,
 )

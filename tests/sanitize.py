@@ -40,7 +40,7 @@ def build(copy):
     hooks = copy / "safetensorops" / "_hooks"
     include = f"-I{sysconfig.get_path('include')}"
     command = ["gcc", "-std=c11", "-O1", "-g", "-shared", "-fPIC", *FLAGS.split(), include]
-    subprocess.check_call([*command, *sorted(hooks.glob("native/*.c")), "-o", hooks / "_core.so"])
+    subprocess.check_call([*command, *sorted(hooks.glob("native/**/*.c")), "-o", hooks / "_core.so"])
 
 
 def main(arguments):

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
-SOURCES = sorted(Path(__file__).resolve().parent.parent.glob("safetensorops/_hooks/native/*.c"))
+SOURCES = sorted(Path(__file__).resolve().parent.parent.glob("safetensorops/_hooks/native/**/*.c"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "safetensorops", "windows")
 COMPILER = (sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu")
 # MSVC has no arrays of variable length and no arithmetic on void *, and its long has 32 bits.

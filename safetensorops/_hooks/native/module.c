@@ -1,14 +1,14 @@
 /* The native core: hooks and their triggers, against the CPython API alone. All state is protected
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
-#include "address_map.h"
-#include "audit.h"
-#include "bounds.h"
-#include "copies.h"
-#include "crash.h"
-#include "layout.h"
-#include "notes.h"
-#include "site.h"
-#include "switches.h"
+#include "core/address_map.h"
+#include "core/audit.h"
+#include "indices/bounds.h"
+#include "copies/copies.h"
+#include "crash/crash.h"
+#include "core/layout.h"
+#include "core/notes.h"
+#include "core/site.h"
+#include "core/switches.h"
 
 static PyMethodDef functions[] = {
     {"activate", plan_activate, METH_O, "Make exactly this plan active, or none."},

@@ -3,7 +3,7 @@
 #ifndef SAFETENSOROPS_LOANS_H
 #define SAFETENSOROPS_LOANS_H
 
-#include "layout.h"
+#include "../core/layout.h"
 
 static inline PyObject *lender_by(const StorageImpl *storage, const LoanLayout *loan)
 {

@@ -2,7 +2,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "address_map.h"
+#include "../core/address_map.h"
 #include "copies.h"
 
 #include <structmember.h>

@@ -1,6 +1,6 @@
 #include "trigger.h"
 
-#include "address_map.h"
+#include "../core/address_map.h"
 
 static const Trigger *part(const Trigger *trigger, Py_ssize_t index)
 {

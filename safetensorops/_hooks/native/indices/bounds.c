@@ -1,9 +1,9 @@
 #include "bounds.h"
 
-#include "address_map.h"
-#include "call.h"
-#include "loans.h"
-#include "notes.h"
+#include "../core/address_map.h"
+#include "../core/call.h"
+#include "../triggers/loans.h"
+#include "../core/notes.h"
 
 typedef struct {
     double start, stop; /* in bytes of the storage */

@@ -1,7 +1,7 @@
 #include "extremes.h"
 
-#include "call.h"
-#include "loans.h"
+#include "../core/call.h"
+#include "../triggers/loans.h"
 
 #ifndef _WIN32
 #include <sys/mman.h>

@@ -2,7 +2,7 @@
 #ifndef SAFETENSOROPS_EXTREMES_H
 #define SAFETENSOROPS_EXTREMES_H
 
-#include "layout.h"
+#include "../core/layout.h"
 
 /* The runners-up are what remains if one value is ignored; they are the other extreme if nothing lies between.
  * Values beyond 32 bits count as the nearest that fits. */

@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-#include "loans.h"
+#include "../triggers/loans.h"
 #include "snapshot.h"
 
 Layout layout;

@@ -1,7 +1,7 @@
 /* Triggers that compare the bounds of indices with the tensor that they index. */
 #include "bounds.h"
-#include "loans.h"
-#include "trigger.h"
+#include "../triggers/loans.h"
+#include "../triggers/trigger.h"
 
 static bool has_bounds_test(const Trigger *Py_UNUSED(trigger), PyObject *item)
 {

@@ -3,7 +3,7 @@
 #define SAFETENSOROPS_HOOK_H
 
 #include "address_map.h"
-#include "trigger.h"
+#include "../triggers/trigger.h"
 
 #ifdef _MSC_VER
 #include <intrin.h>

@@ -10,7 +10,7 @@
 
 #ifndef _WIN32
 
-#include "progress.h"
+#include "../core/progress.h"
 
 enum { MOST_FRAMES = 64, MOST_STEPS = 100000 }; /* a damaged list may be a loop */
 

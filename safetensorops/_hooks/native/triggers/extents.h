@@ -2,8 +2,8 @@
 #ifndef SAFETENSOROPS_EXTENTS_H
 #define SAFETENSOROPS_EXTENTS_H
 
-#include "call.h"
-#include "layout.h"
+#include "../core/call.h"
+#include "../core/layout.h"
 
 enum { INLINE_EXTENTS = 16 };
 

@@ -4,7 +4,7 @@
 
 #include "address_map.h"
 #include "hook.h"
-#include "loans.h"
+#include "../triggers/loans.h"
 
 #if PY_VERSION_HEX < 0x030B0000
 #define PyFrame_GetLasti(frame) ((frame)->f_lasti * 2)

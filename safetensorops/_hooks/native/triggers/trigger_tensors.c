@@ -1,6 +1,6 @@
 /* Triggers that look at tensors and their storages. */
-#include "address_map.h"
-#include "layout.h"
+#include "../core/address_map.h"
+#include "../core/layout.h"
 #include "trigger.h"
 
 #define FOR_ANY_STORAGE(name, condition) \

@@ -1,7 +1,7 @@
 /* The operator that was in progress at a crash, and the geometry of its operands. */
 #include "crash.h"
-#include "layout.h"
-#include "progress.h"
+#include "../core/layout.h"
+#include "../core/progress.h"
 
 enum { MOST_OPERANDS = 16, MOST_ARGUMENTS = 256, MOST_DIMS = 64, NAME_ROOM = 32 };
 

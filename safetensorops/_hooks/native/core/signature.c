@@ -1,7 +1,7 @@
 #include "signature.h"
 
-#include "extents.h"
-#include "views.h"
+#include "../triggers/extents.h"
+#include "../triggers/views.h"
 
 enum { DEEPEST_LIST = 3, ALIGNMENT = 16 };
 

@@ -3,8 +3,8 @@
 #ifndef SAFETENSOROPS_TRAITS_H
 #define SAFETENSOROPS_TRAITS_H
 
-#include "call.h"
-#include "layout.h"
+#include "../core/call.h"
+#include "../core/layout.h"
 
 enum {
     HAS_KEYWORDS = 1,

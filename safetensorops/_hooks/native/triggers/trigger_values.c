@@ -1,5 +1,5 @@
 /* Triggers that scan small tensors of integers on the host. */
-#include "layout.h"
+#include "../core/layout.h"
 #include "trigger.h"
 
 enum { LONGEST_SCAN = 1 << 15 }; /* beyond this torch's own reductions, which use threads, are worth a call of Python */

@@ -1,7 +1,7 @@
 /* Enters a copy without running Python, if Python has judged one like it and left a recipe. */
 #include "copies.h"
-#include "layout.h"
-#include "notes.h"
+#include "../core/layout.h"
+#include "../core/notes.h"
 
 enum { SLOTS = 32 };
 enum {

@@ -2,7 +2,7 @@
 #ifndef SAFETENSOROPS_VIEWS_H
 #define SAFETENSOROPS_VIEWS_H
 
-#include "layout.h"
+#include "../core/layout.h"
 
 enum { MOST_INDEXED_DIMS = 16 };
 
