@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.markdown import table
 from benchmarks.timing import median_ratio, sample_times
-from safetensorops._hooks.handlers import Memory, Outcome, Stage, find_target
+from safetensorops._hooks.handlers import CacheKey, Outcome, Stage, find_target
 from safetensorops._operators.selectors import NOTHING
 
 SOURCES = Path(__file__).parent.parent / "safetensorops" / "_hooks" / "native"
@@ -37,7 +37,7 @@ def built(folder, addition):
 def hooking_add(core):
     """With a handler that never fires, as on a safe call."""
     never = core.Trigger("any_of", NOTHING, NOTHING, 0, 0, ())
-    hook = core.Hook(((never, print, Stage.BEFORE, Outcome.ANY, Memory.NONE),), NOTHING, False)
+    hook = core.Hook(((never, print, Stage.BEFORE, Outcome.ANY, CacheKey.NONE),), NOTHING, False)
     plan, target = core.Plan(None), find_target("torch.Tensor.__add__")
     plan.add(target.native, target.path, None, hook)
     core.activate(plan)

@@ -10,7 +10,7 @@ from safetensorops._runtime.activation import drain, install, is_installed, unin
 from safetensorops._runtime.precondition import precondition
 from safetensorops._runtime.scope import guard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Finding",

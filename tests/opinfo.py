@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_flatten
 
 from safetensorops import guard
 from safetensorops._checking import containment
-from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Rule
 from safetensorops._runtime import registry
 from tests.workloads import fingerprint
 

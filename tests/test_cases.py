@@ -12,7 +12,7 @@ from tests.release import IS_THE_TESTED_RELEASE
 
 
 def with_marks(case, *arguments, marks=()):
-    is_core = any(guard.without_native for rule in case.rules for guard in engine.RULES[rule].guards)
+    is_core = any(guard.runs_on_fallback for rule in case.rules for guard in engine.RULES[rule].guards)
     return pytest.param(case, *arguments, marks=[*marks, pytest.mark.core] if is_core else marks)
 
 
@@ -46,7 +46,7 @@ def test_hazard_is_stopped(case):
     (rule,) = case.rules
     if reason := engine.why_inactive(rule):
         pytest.skip(reason)
-    if not _hooks.backend().is_native and not all(guard.without_native for guard in engine.RULES[rule].guards):
+    if not _hooks.backend().is_native and not all(guard.runs_on_fallback for guard in engine.RULES[rule].guards):
         pytest.skip("part of the rule needs the native core")
     ending = isolated(case.function, {"strict": engine.RULES[rule].strict})
     assert not ending.bugs

@@ -9,6 +9,7 @@ import torch
 import safetensorops
 from safetensorops import _hooks
 from safetensorops._checking import handlers, preconditions
+from safetensorops._checking.guards import Precondition
 from safetensorops._hooks.triggers import ALWAYS, NEVER
 from safetensorops._operators import schemas
 from safetensorops._operators.binding import Binder
@@ -180,7 +181,7 @@ TRIGGERED = [
     pytest.param(rule, guard, id=f"{rule.name}-{guard.targets[0]}")
     for rule in engine.RULES.values()
     for guard in rule.guards
-    if guard.is_precondition and guard.when not in (ALWAYS, NEVER)  # the latter is for devices alone
+    if isinstance(guard, Precondition) and guard.when not in (ALWAYS, NEVER)  # the latter is for devices alone
 ]
 
 
@@ -188,7 +189,7 @@ def would_object(rule, guard, schema, arguments):
     call = Binder(ops_route(schema.operator, schema.overload, None)).bind((), arguments)
     try:
         if call is not None:
-            preconditions.apply(rule, guard, handlers.parameters_of(guard.check), call)
+            preconditions.apply(rule, guard, handlers.parameters_of(guard.function), call)
     except safetensorops.UnsafeOperationError:
         return True
     return False
@@ -199,7 +200,7 @@ def test_trigger_fires_whenever_its_check_would_object(rule, guard):
     if str(guard.targets[0]) == "aten::scaled_dot_product_attention" and not HAS_GROUPS:
         pytest.skip("this torch has no grouped-query attention")
     rng, objections, missed = random.Random(0), 0, []
-    draw = SAMPLERS.get(guard.check.__name__) or SAMPLERS[str(guard.targets[0])]
+    draw = SAMPLERS.get(guard.function.__name__) or SAMPLERS[str(guard.targets[0])]
     overloads = [
         (schema, routes.eager_routes(schema))
         for operator in guard.targets

@@ -12,6 +12,7 @@ import torch
 
 import safetensorops
 from safetensorops import _hooks
+from safetensorops._checking.guards import Precondition
 from safetensorops._findings import reporting
 from safetensorops._runtime import engine
 from tests import routes
@@ -33,7 +34,7 @@ def hazards(strict):
     for case in all_cases():
         is_active = case.kind in ("refused", "repaired") and case.needs and not engine.why_inactive(case.rules[0])
         is_active = is_active and (strict or not engine.RULES[case.rules[0]].strict)
-        if is_active and any(guard.is_precondition for guard in engine.RULES[case.rules[0]].guards):
+        if is_active and any(isinstance(guard, Precondition) for guard in engine.RULES[case.rules[0]].guards):
             yield case
 
 

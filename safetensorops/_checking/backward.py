@@ -46,7 +46,7 @@ def check_before_backward(rule: Rule, result: Any, find_fault: Callable[[], str 
             _told_in_pass[rule.name] = running_backward_pass()
 
     for node in nodes:
-        node.register_prehook(rule.deferred(check))
+        node.register_prehook(rule.as_callback(check))
 
 
 def refuse_backward(rule: Rule, result: Any, fault: str) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from torch import UntypedStorage
 
 from safetensorops._findings import places
-from safetensorops._hooks.core import Moment, note_origin, now, origin
+from safetensorops._hooks.core import CodeLocation, note_origin, now, origin
 
-__all__ = ["Moment", "here", "note_origin", "now", "where_made"]
+__all__ = ["CodeLocation", "here", "note_origin", "now", "where_made"]
 
 
 def here() -> str | None:
     """The same as `now()`, as "file:line"."""
-    return places.spell(*now())
+    return places.format_location(*now())
 
 
 def where_made(storage: UntypedStorage) -> str | None:
     """The line that `note_origin` has seen make a storage, unless that was a thousand storages ago."""
-    return places.spell(*origin(storage))
+    return places.format_location(*origin(storage))

@@ -11,7 +11,7 @@ import torch
 from safetensorops import _hooks
 from safetensorops._compat import dynamo
 from safetensorops._compat.private import MissingApiError
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import is_jit_tracing
 from safetensorops._findings import UnsafeOperationError
 from safetensorops._findings.context import policy_of
@@ -33,7 +33,7 @@ def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) 
         if is_jit_tracing() or (not even_if_off and policy_of(rule) == "off") or rule in disabled:
             return None
         try:
-            with without_torch_function():
+            with torch_function_disabled():
                 return check(*arguments)
         except UnsafeOperationError as refusal:
             return refusal.with_traceback(None)
@@ -43,22 +43,22 @@ def contain(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) 
     return dynamo.skipped_with_callees(run)
 
 
-def contain_bare(rule: str, check: Callable[..., Any]) -> Callable[..., Any]:
+def contain_raw(rule: str, check: Callable[..., Any], *, even_if_off: bool = False) -> Callable[..., Any]:
     """The same for a check that is spared the switch, and cannot refuse."""
 
-    def run_bare(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> None:
-        if policy_of(rule) != "off" and not is_jit_tracing():
+    def run_raw(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> None:
+        if (even_if_off or policy_of(rule) != "off") and not is_jit_tracing():
             try:
                 check(args, kwargs, result)
             except Exception as error:
                 _absorb(rule, error)
 
-    return dynamo.skipped_with_callees(run_bare)
+    return dynamo.skipped_with_callees(run_raw)
 
 
-def afterwards(action: Callable[[], object]) -> None:
+def after_check(action: Callable[[], object]) -> None:
     """Run other people's code, such as log handlers, once the check has ended."""
-    _hooks.afterwards(partial(_run_uncompiled, action))
+    _hooks.after_check(partial(_run_uncompiled, action))
 
 
 @dynamo.skipped_with_callees
@@ -75,12 +75,12 @@ def _absorb(rule: str, error: Exception) -> None:
     if isinstance(error, MissingApiError):
         if rule not in disabled:
             disabled[rule] = str(error)
-            afterwards(partial(logger.warning, "safetensorops has turned off %s: %s", rule, str(error)))
+            after_check(partial(logger.warning, "safetensorops has turned off %s: %s", rule, str(error)))
     elif rule not in bugs and not _is_stack_full(error):
         bugs[rule] = repr(error)
         whom = "its author" if "/" in rule else "us"
         message = f"a check of rule %s failed on torch %s and the call went ahead; please report this to {whom}"
-        afterwards(partial(logger.error, message, rule, torch.__version__, exc_info=error))
+        after_check(partial(logger.error, message, rule, torch.__version__, exc_info=error))
 
 
 def _is_stack_full(error: Exception) -> bool:

@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking import containment, preconditions
-from safetensorops._checking.containment import contain, contain_bare
+from safetensorops._checking.containment import contain, contain_raw
+from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, NativeNote, Operator, Precondition
 from safetensorops._checking.parameters import Parameters
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Guard, Operator, Rule
+from safetensorops._checking.rule import Followup, GuardSet, Rule, Tracker
 from safetensorops._compat.tensors import is_real
-from safetensorops._hooks.handlers import Handler, Memory, Stage
-from safetensorops._hooks.triggers import NEVER
+from safetensorops._hooks.handlers import CacheKey, Handler, Stage
+from safetensorops._hooks.triggers import NEVER, Trigger
 from safetensorops._operators.binding import Binder
 from safetensorops._operators.call import Call
 from safetensorops._operators.schemas import Schema
@@ -28,13 +29,21 @@ class UnfitCheckError(TypeError):
     """A check asks for an argument that its operator does not have."""
 
 
+def takes_raw_args(guard: Guard) -> bool:
+    return isinstance(guard, NativeNote) or (isinstance(guard, Check) and guard.raw_args)
+
+
+def trigger_of(guard: Guard) -> Trigger:
+    return preconditions.trigger_of(guard) if isinstance(guard, Precondition) else guard.when
+
+
 def schemas_checked(guard: Guard, operator: Operator, schemas: list[Schema]) -> list[Schema]:
     """The overloads of `operator`, among these, that have all the arguments that the check asks for."""
     named = [schema for schema in schemas if operator.overload in (None, schema.overload)]
-    named = list(filter(guard.concerns, named))
-    if guard.bare or guard.stage is Stage.RESULT:
+    named = list(filter(guard.overload_filter, named))
+    if takes_raw_args(guard):
         return named
-    parameters = parameters_of(guard.check)
+    parameters = parameters_of(guard.function)
     return [schema for schema in named if not parameters.lacking_in(schema)]
 
 
@@ -51,22 +60,25 @@ def require_fit(guard: Guard, operator: Operator, schemas: list[Schema]) -> None
         overloads = ", ".join(schema.overload or "default" for schema in schemas)
         raise UnfitCheckError(f"{operator.name} has no overload {operator.overload or 'default'!r}; it has {overloads}")
     if named and not schemas_checked(guard, operator, named):
-        lacking = min((parameters_of(guard.check).lacking_in(schema) for schema in named), key=len)
+        lacking = min((parameters_of(guard.function).lacking_in(schema) for schema in named), key=len)
         offered = "; ".join(f"{each}({', '.join(p.name for p in each.parameters)})" for each in named)
         raise UnfitCheckError(f"{operator} has no argument {', '.join(map(repr, lacking))}; choose from {offered}")
 
 
-def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
+def for_operator(rule: GuardSet, guard: Guard, binder: Binder) -> Handler | None:
     """None if no call by this route can concern the guard."""
     schemas = [schema for schema in binder.schemas if concerns(guard, schema)]
-    trigger = (preconditions.trigger_of(guard) if guard.is_precondition else guard.when).placed(binder.select)
+    trigger = trigger_of(guard).placed(binder.select)
     if not schemas or trigger is NEVER:
         return None
-    if guard.shown:
-        return Handler(trigger, partial(guard.check, *map(binder.select, guard.shown)), Stage.AFTER, guard.outcome)
-    if guard.bare or guard.stage is Stage.RESULT:
-        return _handler(rule, guard, guard.check)._replace(trigger=trigger)
-    parameters, overloads = parameters_of(guard.check), set(map(id, schemas))
+    if isinstance(guard, NativeNote) and guard.native_selectors:
+        return Handler(
+            trigger, partial(guard.function, *map(binder.select, guard.native_selectors)), Stage.AFTER, guard.outcome
+        )
+    if takes_raw_args(guard):
+        return _handler(rule, guard, guard.function)._replace(trigger=trigger)
+    is_cached = isinstance(guard, (Check, Precondition)) and guard.cache_by_signature
+    parameters, overloads = parameters_of(guard.function), set(map(id, schemas))
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], ending: Any = None, snapshot: Any = None) -> Any:
         if (call := binder.bind(args, kwargs)) is None:
@@ -74,16 +86,16 @@ def for_operator(rule: Rule, guard: Guard, binder: Binder) -> Handler | None:
             return None if is_traced else _unbound(rule, guard, binder.route.path)
         if id(call.schema) not in overloads:
             answer = None
-        elif guard.is_precondition:
+        elif isinstance(guard, Precondition) and isinstance(rule, Rule):
             answer = preconditions.apply(rule, guard, parameters, call)
-            return True if answer is None and guard.remembers and call.is_described_by_metadata else answer
+            return True if answer is None and is_cached and call.is_described_by_metadata else answer
         else:
             offered = {"call": call, "result": ending, "error": ending, "snapshot": snapshot}
-            answer = guard.check(*map(offered.__getitem__, parameters.extras), **parameters.pick(call.arguments))
-        return True if answer is None and guard.remembers and _is_described_by_signature(call) else answer
+            answer = guard.function(*map(offered.__getitem__, parameters.extras), **parameters.pick(call.arguments))
+        return True if answer is None and is_cached and _is_described_by_signature(call) else answer
 
-    memory = Memory.WITH_FLOATS if any(map(parameters.may_see_floats, schemas)) else Memory.WITHOUT_FLOATS
-    return _handler(rule, guard, check)._replace(trigger=trigger, memory=memory if guard.remembers else Memory.NONE)
+    key = CacheKey.WITH_FLOATS if any(map(parameters.may_see_floats, schemas)) else CacheKey.WITHOUT_FLOATS
+    return _handler(rule, guard, check)._replace(trigger=trigger, cache_key=key if is_cached else CacheKey.NONE)
 
 
 def _stands_for_a_tensor(value: object) -> bool:
@@ -96,34 +108,33 @@ def _is_described_by_signature(call: Call) -> bool:
 
 
 @cache
-def for_callable(rule: Rule, guard: Guard) -> Handler:
+def for_callable(rule: GuardSet, guard: Guard) -> Handler:
     """For what is no operator. The check's own signature says where the arguments are."""
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], *ending: Any) -> Any:
         try:
-            return guard.check(*ending, *args, **kwargs)
+            return guard.function(*ending, *args, **kwargs)
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise
-        return _unbound(rule, guard, guard.check.__name__)
+        return _unbound(rule, guard, guard.function.__name__)
 
-    is_raw = guard.bare or guard.stage is Stage.RESULT
-    handler = _handler(rule, guard, guard.check if is_raw else check)
+    handler = _handler(rule, guard, guard.function if takes_raw_args(guard) else check)
     return handler._replace(trigger=guard.when.placed(partial(_select_by_signature, guard)))
 
 
 def _select_by_signature(guard: Guard, arguments: tuple[Argument, ...]) -> Selector:
     if ANY_ARGUMENT in arguments or not all(isinstance(argument, str) for argument in arguments):
         return EVERYTHING
-    names: Sequence[object] = guard.signature
+    names: Sequence[object] = guard.signature if isinstance(guard, NativeNote) else ()
     keyword_only: list[str] = []
     if not names:
-        spec = inspect.getfullargspec(guard.check)
+        spec = inspect.getfullargspec(guard.function)
         names, keyword_only = spec.args[guard.stage is not Stage.BEFORE :], spec.kwonlyargs
     return Selector.of({names.index(name) for name in arguments if name not in keyword_only}, set(map(str, arguments)))
 
 
-def _unbound(rule: Rule, guard: Guard, path: str) -> Followup | None:
+def _unbound(rule: GuardSet, guard: Guard, path: str) -> Followup | None:
     """Torch will reject arguments that fit no signature. If it does not, only the tests hear of it."""
 
     def note_bug(result: object = None) -> None:
@@ -135,20 +146,22 @@ def _unbound(rule: Rule, guard: Guard, path: str) -> Followup | None:
     return Followup(after=note_bug) if guard.stage is Stage.BEFORE else None
 
 
-def _handler(rule: Rule, guard: Guard, check: Callable[..., Any]) -> Handler:
-    if guard.stage is Stage.RESULT:
-        callback = check
-    elif guard.bare:
-        callback = contain_bare(rule.name, check)
+def _handler(rule: GuardSet, guard: Guard, check: Callable[..., Any]) -> Handler:
+    if isinstance(guard, NativeNote):
+        return Handler(guard.when, check, guard.stage, guard.outcome)
+    if not isinstance(guard, Check):
+        return Handler(guard.when, contain(rule.name, _with_followup(rule, check)))
+    if guard.raw_args:
+        callback = contain_raw(rule.name, check, even_if_off=isinstance(rule, Tracker))
     else:
         adapted = _with_followup(rule, check) if guard.stage is Stage.BEFORE else check
-        callback = contain(rule.name, adapted, even_if_off=guard.lingers_while is not None)
-    if guard.shortcut is not None:
-        callback = partial(guard.shortcut, callback)
+        callback = contain(rule.name, adapted, even_if_off=isinstance(rule, Tracker) or guard.lingers_while is not None)
+    if guard.native_fast_path is not None:
+        callback = partial(guard.native_fast_path, callback)
     return Handler(guard.when, callback, guard.stage, guard.outcome)
 
 
-def _with_followup(rule: Rule, check: Callable[..., Any]) -> Callable[..., Any]:
+def _with_followup(rule: GuardSet, check: Callable[..., Any]) -> Callable[..., Any]:
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         followup = check(args, kwargs)
         if not isinstance(followup, Followup):
@@ -163,7 +176,7 @@ def _with_followup(rule: Rule, check: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _ending_for(rule: Rule) -> Callable[..., Any]:
+def _ending_for(rule: GuardSet) -> Callable[..., Any]:
     # What a check has begun is finished even if its rule is switched off meanwhile.
     return contain(rule.name, _end, even_if_off=True)
 

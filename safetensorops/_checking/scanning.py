@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.rule import Rule
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
 from safetensorops._memory.geometry import is_in_memory
@@ -53,7 +53,7 @@ def can_scan_on_host(value: Any) -> bool:
 
 def attempt(operation: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
     """None if torch rejects the operands, as it is about to do for the user's call too."""
-    with tolerating(RuntimeError, TypeError, IndexError), unobserved():
+    with tolerating(RuntimeError, TypeError, IndexError), no_modes_no_grad():
         return operation(*args, **kwargs)
     return None
 
@@ -69,5 +69,5 @@ def entry(name: str, tensor: Tensor, index: tuple[int, ...]) -> str:
 
 
 def values_of(vector: Tensor) -> list[Any]:
-    with unobserved():
+    with no_modes_no_grad():
         return vector.tolist()

@@ -17,9 +17,9 @@ from safetensorops._operators import dispatcher
 
 def follow_into_scripts(rule: Rule, when: Trigger) -> None:
     """`when` is tried on the arguments of the script, and so should name ANY_ARGUMENT."""
-    rule.before(*dispatcher.SCRIPT_CALLS, when=SEEING_CPP.when_set & when, by_release=True)(_show_operators)
+    rule.before(*dispatcher.SCRIPT_CALLS, when=SEEING_CPP.when_set & when)(_show_operators)
 
 
 def _show_operators(*_: Any, **__: Any) -> None:
     if CPP_CALLERS.is_on():
-        dispatcher.pass_through_python(_hooks.at_end)
+        dispatcher.pass_through_python(_hooks.on_call_exit)

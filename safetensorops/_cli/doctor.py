@@ -162,7 +162,7 @@ def _rules(found: Project, variable: Options) -> Iterator[Row]:
     for name, rule in engine.RULES.items():
         reason = engine.why_inactive(name)
         if reason is not None:
-            needs_core = not _hooks.backend().is_native and not any(guard.without_native for guard in rule.guards)
+            needs_core = not _hooks.backend().is_native and not any(guard.runs_on_fallback for guard in rule.guards)
             yield Row(name, f"inactive: {'it needs the native core' if needs_core else reason}")
             continue
         trial = selftest.try_hooks(name)
@@ -175,7 +175,7 @@ def _rules(found: Project, variable: Options) -> Iterator[Row]:
             is_off_in_file = name not in settings.resolve(found.options, Options(), Options(), engine.TIERS)
             where = "the settings file" if is_off_in_file else VARIABLE
             state = "ready (strict tier)" if rule.strict else f"ready (off in {where})"
-        if not _hooks.backend().is_native and not all(guard.without_native for guard in rule.guards):
+        if not _hooks.backend().is_native and not all(guard.runs_on_fallback for guard in rule.guards):
             state += " in part"
         untried = f", {trial.untried} cannot be tried here" if trial.untried else ""
         if not rule.guards or ("/" in name and not trial.fired):

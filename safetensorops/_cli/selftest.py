@@ -13,7 +13,7 @@ import torch
 import safetensorops
 from safetensorops import UnsafeOperationError, _hooks
 from safetensorops._checking import containment
-from safetensorops._checking.rule import Operator
+from safetensorops._checking.guards import Operator
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks import wrapped

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat import private
-from safetensorops._compat.switches import unobserved_with_grad
+from safetensorops._compat.switches import no_modes_with_grad
 from safetensorops._findings.interruptions import tolerating
 
 Node = Any
@@ -23,7 +23,7 @@ next_sequence_number: Callable[[], int] = private.needed("torch._C._autograd._ge
 """The nodes that this thread has made so far have lower ones. Each thread counts for itself."""
 
 
-def without_saved_tensors() -> str | None:
+def why_no_saved_tensors() -> str | None:
     has_data = hasattr(private.optional("torch._C._autograd.SavedTensor"), "data")
     return None if has_data else "this torch does not show saved tensors"
 
@@ -39,7 +39,7 @@ def identity(tensor: Tensor) -> int:
 
 def accumulator_of(leaf: Tensor) -> Node:
     """The node that sums the leaf's gradients. If no graph holds one, it dies with the result."""
-    with unobserved_with_grad():
+    with no_modes_with_grad():
         return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
@@ -63,7 +63,7 @@ def nodes_behind(outputs: Any) -> Iterator[Node]:
 
 @cache
 def _saved_names(kind: Any) -> tuple[str, ...]:
-    return () if without_saved_tensors() else tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+    return () if why_no_saved_tensors() else tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def saved_by(node: Node) -> list[Tensor]:
@@ -83,9 +83,9 @@ def saved_by(node: Node) -> list[Tensor]:
 
 
 def before_nodes(
-    nodes: Iterable[Node], check: Callable[[Node], None], at_end: Callable[[Callable[[], None]], object]
+    nodes: Iterable[Node], check: Callable[[Node], None], on_call_exit: Callable[[Callable[[], None]], object]
 ) -> None:
-    """Call `check(node)` as backward reaches each node, until what is given to `at_end` is called."""
+    """Call `check(node)` as backward reaches each node, until what is given to `on_call_exit` is called."""
     current_node()  # if it is missing, that must show here, in a check, and not in the program's backward
     handles: list[Any] = []
 
@@ -93,7 +93,7 @@ def before_nodes(
         for handle in handles:
             handle.remove()
 
-    at_end(remove)
+    on_call_exit(remove)
     handles.extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
 
 
@@ -106,7 +106,7 @@ def bump_versions(tensors: list[Tensor]) -> None:
     return None
 
 
-def without_version_bumps() -> str | None:
+def why_no_version_bumps() -> str | None:
     return None if hasattr(torch.autograd.graph, "increment_version") else "this torch cannot bump a version"
 
 

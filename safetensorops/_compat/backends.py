@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_dense
 
 
@@ -60,7 +60,7 @@ TRAITS = {
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    with unobserved():
+    with no_modes_no_grad():
         return tensor.is_pinned()
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat.private import MissingApiError
-from safetensorops._compat.switches import unobserved, unobserved_with_grad
+from safetensorops._compat.switches import no_modes_no_grad, no_modes_with_grad
 from safetensorops._compat.tensors import NATIVE_TYPE
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._system import raw_memory
@@ -58,18 +58,18 @@ def offsets() -> dict[str, int]:
     """By the names of the fields in the native core's layout.h."""
     if struct.calcsize("P") != _WORD:
         raise UnknownLayoutError("this is not a 64-bit process")
-    with unobserved():
+    with no_modes_no_grad():
         tensor = torch.empty(1013, dtype=torch.int16, device="cpu").as_strided((3, 5, 2), (41, 7, 2), 211)
         found = _in_storage(tensor.untyped_storage()) | _in_tensor(tensor)
         found |= _in_loan("buffer_loan", found) | _in_loan("array_loan", found)
         found["integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _INTEGERS)
         found["signed_integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _SIGNED_INTEGERS)
-    with unobserved_with_grad():
+    with no_modes_with_grad():
         return found | _in_autograd_meta(found["autograd_meta"])
 
 
 @cache
-def without_offsets() -> str | None:
+def why_no_offsets() -> str | None:
     try:
         offsets()
     except (UnknownLayoutError, MissingApiError) as error:
@@ -177,8 +177,8 @@ def _in_loan(kind: str, found: dict[str, int]) -> dict[str, int]:
     return {f"{kind}.{name}": value for name, value in fields.items()}
 
 
-def without_lenders() -> str | None:
-    return without_offsets() or (None if offsets()["buffer_loan.deleter"] else "this torch hides who lent a storage")
+def why_no_lenders() -> str | None:
+    return why_no_offsets() or (None if offsets()["buffer_loan.deleter"] else "this torch hides who lent a storage")
 
 
 def lender_of(storage: torch.UntypedStorage) -> object:
@@ -198,7 +198,7 @@ def for_the_core() -> tuple[Any, ...]:
     value_types = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Generator)
     numbers = () if numpy is None else (numpy.int64, numpy.int32, numpy.float32, numpy.bool_)
     key_sets = tuple(filter(None, [getattr(torch, "DispatchKeySet", None)]))  # the first argument of a kernel
-    with unobserved():
+    with no_modes_no_grad():
         itemsizes = _itemsizes(offsets()["dtype"])
     types = NATIVE_TYPE, Tensor, torch.nn.Parameter, torch.UntypedStorage
     return *types, value_types + numbers + key_sets, numpy and numpy.ndarray, itemsizes, offsets()
@@ -207,7 +207,7 @@ def for_the_core() -> tuple[Any, ...]:
 def dtype_names() -> dict[int, str]:
     """By the number that torch stores for each dtype."""
     dtypes = {name: getattr(torch, name) for name in _DTYPE_NAMES if hasattr(torch, name)}
-    with unobserved():
+    with no_modes_no_grad():
         return {_dtype_index(dtype, offsets()["dtype"]): name for name, dtype in dtypes.items()}
 
 
@@ -229,7 +229,7 @@ def _itemsizes(dtype_offset: int) -> bytes:
 
 def verify(describe: Callable[[Tensor], Any]) -> None:
     """Check that the native core reads what torch's getters say."""
-    with unobserved_with_grad():
+    with no_modes_with_grad():
         base = torch.empty(2, 3, 4, 5, 6, dtype=torch.float64, device="cpu")
         # Inline dimensions come first: if those are misread, the pointer to further ones is not followed.
         for tensor, owns_memory in (

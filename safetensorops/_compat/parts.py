@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
 
@@ -27,7 +27,7 @@ def parts_of(value: Any) -> list[Tensor]:
     """None are found in a tensor without data, or in one whose backend or subclass does not show them."""
     if storage_of(value) is not None:
         return [value]
-    with tolerating(RuntimeError, AttributeError), unobserved():
+    with tolerating(RuntimeError, AttributeError), no_modes_no_grad():
         if isinstance(value, UntypedStorage):
             return parts_of(torch.empty(0, dtype=torch.uint8, device=value.device).set_(value))
         if is_real(value):

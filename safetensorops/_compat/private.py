@@ -9,6 +9,9 @@ from typing import Any
 USED: set[str] = set()
 """The path of each, for the tests to take away one by one."""
 
+OPTIONAL_TARGETS: set[str] = set()
+"""The operators and callables that the tested release of torch may lack. Any other absent target fails a test."""
+
 
 class MissingApiError(Exception):
     """A check has met one. Its rule is then turned off."""
@@ -16,9 +19,9 @@ class MissingApiError(Exception):
 
 def find(path: str) -> Any:
     """What a dotted path names among the modules that are already imported; None if there is no such thing."""
-    root, *names = path.split(".")
-    found: Any = sys.modules.get(root)
-    for name in names:
+    module, _, names = path.partition(":" if ":" in path else ".")
+    found: Any = sys.modules.get(module)
+    for name in filter(None, names.split(".")):
         found = getattr(found, name, None)
     return found
 
@@ -28,6 +31,12 @@ def optional(path: str, otherwise: Any = None) -> Any:
     USED.add(path)
     found = find(path)
     return otherwise if found is None else found
+
+
+def optional_targets(*names: str) -> tuple[str, ...]:
+    """Mark the names of operators or callables that only some releases, builds or backends of torch have."""
+    OPTIONAL_TARGETS.update(names)
+    return names
 
 
 def needed(path: str) -> Callable[..., Any]:

@@ -10,7 +10,10 @@ _LAZY = ("cuda", "xpu", "mtia")
 _UNNAMED = "privateuseone"
 _name_of_extension = private.optional("torch._C._get_privateuse1_backend_name", lambda: _UNNAMED)
 
-STARTUPS = (*(f"torch._C._{kind}_init" for kind in _LAZY), "torch._C._rename_privateuse1_backend")
+STARTUPS = (
+    *private.optional_targets(*(f"torch._C._{kind}_init" for kind in _LAZY)),
+    "torch._C._rename_privateuse1_backend",
+)
 """One of these comes before the first tensor of each backend other than MPS."""
 
 

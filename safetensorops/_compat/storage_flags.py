@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._compat import layout, private
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._system import raw_memory
 
@@ -38,9 +38,9 @@ def _can_sum(tensor: Tensor) -> bool:
 
 @cache
 def can_freeze() -> bool:
-    with unobserved():
+    with no_modes_no_grad():
         _, storage = _scratch()
-        if layout.without_offsets() or not hasattr(storage, "resizable"):
+        if layout.why_no_offsets() or not hasattr(storage, "resizable"):
             return False
         flag = storage._cdata + layout.offsets()["resizable"]
         if raw_memory.read(flag - 1, 2) != b"\0\1":
@@ -59,7 +59,7 @@ def set_resizable(storage: UntypedStorage, resizable: bool) -> None:
 def _mark_offsets() -> tuple[int, ...]:
     if _set_on_write is None:
         return ()
-    with unobserved():
+    with no_modes_no_grad():
         tensor, storage = _scratch()
         before = raw_memory.read(storage._cdata, _FLAGS.stop)
         _set_on_write(tensor)

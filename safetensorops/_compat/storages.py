@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetensorops._compat import layout, private, storage_flags
-from safetensorops._compat.switches import unintercepted, unobserved
+from safetensorops._compat.switches import no_modes, no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._system import raw_memory
 
@@ -22,7 +22,7 @@ _lazy_clone = private.optional("torch._lazy_clone")
 
 
 def _objects_last() -> bool:
-    with unintercepted():
+    with no_modes():
         tensor = torch.empty(1, device="cpu")
         return tensor.untyped_storage() is tensor.untyped_storage()
 
@@ -50,7 +50,7 @@ def use_count(storage: UntypedStorage) -> int | None:
 
 def allocator_of(storage: UntypedStorage) -> int | None:
     """The address of the allocator that the memory came from: 0 if there is none, None if it cannot be told."""
-    return None if layout.without_offsets() else raw_memory.word_at(address(storage) + layout.offsets()["allocator"])
+    return None if layout.why_no_offsets() else raw_memory.word_at(address(storage) + layout.offsets()["allocator"])
 
 
 def tensor_count(storage: UntypedStorage) -> int | None:
@@ -59,13 +59,13 @@ def tensor_count(storage: UntypedStorage) -> int | None:
     return None if count is None else count - 1  # the Python object is an owner too
 
 
-def without_lasting_objects() -> str | None:
+def why_no_lasting_objects() -> str | None:
     return None if OBJECTS_LAST else "this torch gives no notice when a storage dies"
 
 
 def move_to_copy(storage: UntypedStorage) -> object | None:
     """Give the storage a copy of its memory. Returns a new owner of the old block, or None if torch cannot."""
-    with unobserved():
+    with no_modes_no_grad():
         if hasattr(storage, "_swap_data_ptr_"):
             keeper: object = storage.clone()
             resizable = storage.resizable()

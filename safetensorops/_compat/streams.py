@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops._compat import private, storages
 from safetensorops._compat.backends import TRAITS, Traits
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import is_interruption, tolerating
 
 Stream = Any
@@ -57,6 +57,15 @@ SWITCHES = (
 )
 CAPTURE_BEGINS = tuple(f"{kind}.capture_begin" for kind in _GRAPHS)
 CAPTURE_ENDS = tuple(f"{kind}.capture_end" for kind in _GRAPHS)
+
+_OF_SOME_BUILDS = ("torch._C._Cuda", "torch._C._Xpu", "torch._C._cuda_", "torch._C._xpu_", "torch._C._host_")
+private.optional_targets(
+    *(
+        path
+        for path in (*WAITS, *QUERIES, *MARKS, *EVENT_WAITS, *CACHE_FLUSHES, *SWITCHES)
+        if path.startswith(_OF_SOME_BUILDS)
+    )
+)
 
 
 untyped_storage: Callable[[Tensor], UntypedStorage] = Tensor.untyped_storage
@@ -150,7 +159,7 @@ class _OnlyStream:
 
 
 def _pinned_allocator() -> int | None:
-    with unobserved():
+    with no_modes_no_grad():
         pinned, pageable = (torch.empty(0, device="cpu", pin_memory=pin).untyped_storage() for pin in (True, False))
     found = storages.allocator_of(pinned)
     return found if found and found != storages.allocator_of(pageable) and storages.OBJECTS_LAST else None
@@ -193,5 +202,5 @@ def memory_address(tensor: Tensor) -> int:
 def record_stream(tensor: Tensor, stream: Stream) -> None:
     """Keep the allocator from reusing a device tensor's memory before the stream's present work has run."""
     # The backend may have no such operator, and the memory may not be from torch's allocator.
-    with tolerating(RuntimeError), unobserved():
+    with tolerating(RuntimeError), no_modes_no_grad():
         tensor.record_stream(stream)

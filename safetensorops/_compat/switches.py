@@ -67,18 +67,18 @@ _excluding, _key_set = private.needed("torch._C.ExcludeDispatchKeyGuard"), priva
 torch_function_guard: Switch = _FUNCTIONS or _together()
 
 # In Python 3.14 a signal handler can raise between __enter__ and the block. Switches are then restored as they die.
-without_torch_function = _together(_FUNCTIONS) if sys.version_info >= (3, 14) else torch_function_guard
+torch_function_disabled = _together(_FUNCTIONS) if sys.version_info >= (3, 14) else torch_function_guard
 
-unintercepted = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS)
+no_modes = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS)
 """Run torch ops that no mode or transform may see. It needs no private API, so it can be used during an import."""
 
-unobserved = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS, (torch.is_grad_enabled, _set_grad_enabled, False))
+no_modes_no_grad = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS, (torch.is_grad_enabled, _set_grad_enabled, False))
 """Run torch ops that no mode, transform or autograd graph may see. Reading metadata needs none of this."""
 
-unobserved_with_grad = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS, partial(_inference_mode, False))
+no_modes_with_grad = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS, partial(_inference_mode, False))
 """The same, but with autograd on, whatever the program has chosen."""
 
-unversioned = _together(lambda: _excluding(_key_set(private.find("torch._C.DispatchKey.ADInplaceOrView"))))
+no_version_bump = _together(lambda: _excluding(_key_set(private.find("torch._C.DispatchKey.ADInplaceOrView"))))
 """Run in-place ops that leave version counters as they are."""
 
 is_onednn_enabled = private.needed("torch._C._get_mkldnn_enabled")

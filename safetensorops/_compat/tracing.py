@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat import private
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import SYMBOLIC_TYPES
 
 GRAPH_RUNNERS = ("torch._inductor.", "torch.fx.interpreter")
@@ -66,7 +66,7 @@ def as_in_the_example(value: Any) -> Any:
     if (device := value.device).type == "meta":
         raise UnknownError
     sizes, strides = as_in_the_example((value.shape, value.stride()))
-    with unobserved():
+    with no_modes_no_grad():
         return Tensor._make_wrapper_subclass(
             _StandIn, sizes, strides, dtype=value.dtype, device=device, requires_grad=value.requires_grad
         )

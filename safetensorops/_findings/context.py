@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextvars import ContextVar
 
 from safetensorops._findings import FindingLog
 from safetensorops._findings.ignores import Ignores
-from safetensorops._findings.settings import Options
+from safetensorops._findings.settings import Options, Policies
 
 
 class Scope:
@@ -18,7 +17,7 @@ class Scope:
     def __init__(self, options: Options, parent: Scope | None) -> None:
         self.options = options
         self.parent = parent
-        self.policies: Mapping[str, str] = {}
+        self.policies: Policies = Policies()
         self.log = FindingLog()
         self.is_open = False
 
@@ -33,7 +32,7 @@ class Scope:
 current: ContextVar[Scope | None] = ContextVar("safetensorops.scope", default=None)
 
 open_scopes: list[Scope] = []
-process_policies: Mapping[str, str] = {}
+process_policies: Policies = Policies()
 """For threads that have no scope. It is replaced, never changed in place, so it can be read without a lock."""
 
 ignores = Ignores("", {})
@@ -45,6 +44,11 @@ def innermost() -> Scope | None:
     while scope is not None and not scope.is_open:
         scope = scope.parent
     return scope
+
+
+def policies() -> Policies:
+    scope = innermost()
+    return process_policies if scope is None else scope.policies
 
 
 def policy_of(rule: str) -> str:

@@ -104,7 +104,7 @@ def is_in_graph(runners: tuple[str, ...]) -> bool:
     return False
 
 
-def spell(code: CodeType | None, instruction: int) -> str | None:
+def format_location(code: CodeType | None, instruction: int) -> str | None:
     """The place of an instruction, as "file:line"."""
     if code is None:
         return None

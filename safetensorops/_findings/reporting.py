@@ -66,12 +66,12 @@ def report(
     *,
     cause: str | None,
     error: type[UnsafeOperationError] | None,
-    afterwards: Callable[[Callable[[], object]], object],
+    after_check: Callable[[Callable[[], object]], object],
     repaired: bool = False,
 ) -> None:
     """Record a finding, then raise `error`, warn or log. Without an error type it never raises.
 
-    Whatever runs other people's code is handed to `afterwards`, which calls it once the check has ended.
+    Whatever runs other people's code is handed to `after_check`, which calls it once the check has ended.
     """
     policy = context.policy_of(rule)
     if policy == "off":
@@ -92,17 +92,17 @@ def report(
         for scope in scopes:
             scope.log.add(finding)
     if complaint := current.add(entry):
-        afterwards(complaint)
+        after_check(complaint)
     if subscribers.subscriptions:
-        afterwards(partial(subscribers.tell, replace(finding, count=entry.count)))
+        after_check(partial(subscribers.tell, replace(finding, count=entry.count)))
     if refusal is not None:
         for listener in refusal_listeners:
             listener(finding)
         raise _refusal(refusal, finding)
     if policy == "warn":
-        afterwards(partial(_warn, entry, origin.place.f_globals if origin else {}))
+        after_check(partial(_warn, entry, origin.place.f_globals if origin else {}))
     else:
-        afterwards(partial(_log_once, entry))
+        after_check(partial(_log_once, entry))
 
 
 def _stand_in(cause: str | None) -> Frame:

@@ -39,17 +39,29 @@ class Options(NamedTuple):
     policy: str | None = None
     strict: bool | None = None
     rules: tuple[tuple[str, str], ...] = ()
+    repair: bool | None = None
 
     @property
     def is_kill_switch(self) -> bool:
         return self.policy == "off" and not self.rules
 
 
-def from_arguments(policy: object, strict: object, rules: object) -> Options:
+class Policies(dict[str, str]):
+    """The policy of each rule that is on."""
+
+    repair = True
+    """Whether guards may rewrite, move, hold or wait."""
+    strict = False
+    """Whether the strict tier is on."""
+
+
+def from_arguments(policy: object, strict: object, rules: object, repair: object = None) -> Options:
     if policy is not None and policy not in POLICIES:
         raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(POLICIES)}")
     if strict is not None and not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
+    if repair is not None and not isinstance(repair, bool):
+        raise TypeError(f"repair must be True or False, not {repair!r}")
     if rules is None:
         rules = {}
     if not isinstance(rules, Mapping):
@@ -57,7 +69,7 @@ def from_arguments(policy: object, strict: object, rules: object) -> Options:
     for name, choice in rules.items():
         if choice not in POLICIES:
             raise ValueError(f"unknown policy {choice!r} for rule {name!r}; choose from {', '.join(POLICIES)}")
-    return Options(policy, strict, tuple(rules.items()))
+    return Options(policy, strict, tuple(rules.items()), repair)
 
 
 def parse(text: str) -> Options:
@@ -135,10 +147,11 @@ def overlay(lower: Options, upper: Options) -> Options:
     elif upper.policy is not None:
         rules = {name: word if word == "off" else _ON for name, word in rules.items()}
     rules.update((name, word) for name, word in upper.rules if word != _ON or rules.get(name, "off") == "off")
-    return Options(policy, lower.strict if upper.strict is None else upper.strict, tuple(rules.items()))
+    strict = lower.strict if upper.strict is None else upper.strict
+    return Options(policy, strict, tuple(rules.items()), lower.repair if upper.repair is None else upper.repair)
 
 
-def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mapping[str, bool]) -> dict[str, str]:
+def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mapping[str, bool]) -> Policies:
     """The policy of each rule that is on. `tiers` says of every registered rule whether it is strict."""
     options = overlay(installed, scoped)
     if scoped.policy == "off":  # a local suppression of every rule, which the variable's policy leaves alone
@@ -148,4 +161,6 @@ def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mappi
     words = {name: general for name, strict in tiers.items() if options.strict or not strict}
     words.update((name, word) for name, word in options.rules if name in tiers)
     when_on = "raise" if general == "off" else general
-    return {name: when_on if word == _ON else word for name, word in words.items() if word != "off"}
+    policies = Policies({name: when_on if word == _ON else word for name, word in words.items() if word != "off"})
+    policies.repair, policies.strict = options.repair is not False, bool(options.strict)
+    return policies

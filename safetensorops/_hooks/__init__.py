@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import wrapt
+
 from safetensorops._compat import dynamo
 from safetensorops._hooks import core, selftest, wrapped
-from safetensorops._hooks.core import AddressSet, afterwards, at_end, call_as, operation_checked
+from safetensorops._hooks.core import AddressSet, after_check, call_as, on_call_exit, operation_checked
 from safetensorops._hooks.handlers import Hook, Target
 from safetensorops._hooks.triggers import ALWAYS, Trigger
 
@@ -18,10 +21,11 @@ __all__ = [
     "Backend",
     "Plan",
     "activate",
-    "afterwards",
-    "at_end",
+    "after_check",
+    "await_import",
     "backend",
     "call_as",
+    "on_call_exit",
     "operation_checked",
 ]
 
@@ -65,6 +69,16 @@ class Plan:
 def _resolve_natively(reference: weakref.ref[Plan], key: Any) -> Any:
     plan = reference()
     return _compile_hook(Hook([]) if plan is None else plan.resolve(key))
+
+
+on_import: list[Callable[[], None]] = []
+"""Told when a module that `await_import` has named has been imported."""
+
+
+@cache
+def await_import(module: str) -> None:
+    if module not in sys.modules:
+        wrapt.register_post_import_hook(lambda _: [listener() for listener in on_import], module)
 
 
 _active: list[Plan | None] = [None]  # kept alive for its native half

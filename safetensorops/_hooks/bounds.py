@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetensorops._compat.switches import torch_function_guard
-from safetensorops._hooks.core import AddressSet, Moment, native
+from safetensorops._hooks.core import AddressSet, CodeLocation, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import Argument
 
@@ -29,7 +29,7 @@ if native:
 class Bounds(NamedTuple):
     extremes: tuple[int, int, int, int]
     """The least two and the greatest two of the values, cut to 32 bits."""
-    moment: Moment
+    moment: CodeLocation
     """When they left the host, if they have."""
 
 

@@ -27,7 +27,7 @@ else:
         native.judge_frames_by(dynamo.skipped_with_callees(lambda frame: places.is_users(frame)))
 
 Action = Callable[[], object]
-Moment = tuple[CodeType | None, int]
+CodeLocation = tuple[CodeType | None, int]
 """Code and an instruction in it, which cost far less to note than a line does."""
 
 
@@ -50,18 +50,18 @@ def _call_as(operation: str, function: Callable[..., Any], *args: Any) -> Any:
     finally:
         _thread.check = outer
     for action in actions:
-        _afterwards(action)
+        _after_check(action)
     return result
 
 
-def _afterwards(action: Action) -> None:
+def _after_check(action: Action) -> None:
     if _thread.check is None:
         action()
     else:
         _thread.check[1].append(action)
 
 
-def _now() -> Moment:
+def _now() -> CodeLocation:
     frame = places.user_frame()
     return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
 
@@ -84,19 +84,19 @@ operation_checked: Callable[[], str | None] = _choose("operation_checked", _oper
 call_as: Callable[..., Any] = _choose("call_as", _call_as)
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
-afterwards: Callable[[Action], object] = _choose("afterwards", _afterwards)
+after_check: Callable[[Action], object] = _choose("after_check", _after_check)
 """Call this once the handler has returned, and torch and the hooks are again as the program has them."""
 
-at_end: Callable[[Action], bool] = _choose("at_end", lambda action: False)
+on_call_exit: Callable[[Action], bool] = _choose("on_call_exit", lambda action: False)
 """Call this when the handler's call has ended, however it ends. False unless a native hook has made the call.
 
 It undoes a check's change to torch's state even if a signal handler raises: register it first, and make it idempotent.
 """
 
-now: Callable[[], Moment] = _choose("now", _now)
+now: Callable[[], CodeLocation] = _choose("now", _now)
 """Where the user's code is."""
 
-origin: Callable[[Any], Moment] = _choose("origin", lambda storage: (None, 0))
+origin: Callable[[Any], CodeLocation] = _choose("origin", lambda storage: (None, 0))
 note_origin: Callable[[Any], None] = _choose("note_origin", lambda tensor: None)
 """As a RESULT handler, it notes where a tensor was made. About the last thousand notes are kept."""
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
 from typing import Any, NamedTuple
 
 from safetensorops._compat import private
@@ -47,7 +46,7 @@ class Outcome(IntEnum):
     """One of them reaches beyond its storage. The handler gets the same list."""
 
 
-class Memory(IntEnum):
+class CacheKey(IntEnum):
     """Which signatures a BEFORE handler's passes are remembered by."""
 
     NONE = 0
@@ -61,7 +60,7 @@ class Handler(NamedTuple):
     callback: Callable[..., Any]
     stage: Stage = Stage.BEFORE
     outcome: Outcome = Outcome.ANY
-    memory: Memory = Memory.NONE
+    cache_key: CacheKey = CacheKey.NONE
 
 
 class Hook(NamedTuple):
@@ -100,14 +99,19 @@ def raw_attribute(owner: Any, name: str) -> Any:
     return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
 
 
-@cache
+_targets: dict[str, Target] = {}
+
+
 def find_target(path: str) -> Target | None:
-    """Look up a dotted path among the modules that are already imported."""
-    home, _, attribute = path.rpartition(".")
-    owner = private.find(home)
-    if owner is None or raw_attribute(owner, attribute) is None:
-        return None
-    return Target(path, owner, attribute, _native_object(owner, attribute))
+    """Look up "torch.Tensor.to", or "package.module:Class.method", among the modules that are already imported."""
+    if path not in _targets:
+        module, colon, rest = path.partition(":")
+        home, _, attribute = (rest if colon else path).rpartition(".")
+        owner = private.find(f"{module}:{home}" if colon else home)
+        if owner is None or raw_attribute(owner, attribute) is None:
+            return None
+        _targets[path] = Target(path.replace(":", "."), owner, attribute, _native_object(owner, attribute))
+    return _targets[path]
 
 
 def _native_object(owner: Any, attribute: str) -> Any:

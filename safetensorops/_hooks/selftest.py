@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from safetensorops._compat import layout
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._hooks import core
-from safetensorops._hooks.handlers import Memory, Outcome, Stage, find_target
+from safetensorops._hooks.handlers import CacheKey, Outcome, Stage, find_target
 from safetensorops._operators.selectors import NOTHING
 
 _ROUNDS = 64  # enough for the interpreter to specialise each call
@@ -42,11 +42,11 @@ def hook_problem() -> str | None:
 
     try:
         always = core.native.Trigger("all_of", NOTHING, NOTHING, 0, 0, ())
-        hook = core.native.Hook(((always, count, Stage.BEFORE, Outcome.ANY, Memory.NONE),), NOTHING, False)
+        hook = core.native.Hook(((always, count, Stage.BEFORE, Outcome.ANY, CacheKey.NONE),), NOTHING, False)
         plan = core.native.Plan(None)
         for target in filter(None, map(find_target, _PATHS)):
             plan.add(target.native, target.path, None, hook)
-        with unobserved():
+        with no_modes_no_grad():
             tensor = torch.zeros(1, dtype=torch.float32, device="cpu")
             _exercise(tensor)
             try:

@@ -163,14 +163,14 @@ def watched_on_device(addresses: Any, *arguments: Argument) -> Trigger:
     return _on_tensors("watched_on_device", arguments, subject=addresses)
 
 
-def without_allocator(*arguments: Argument) -> Trigger:
+def has_no_allocator(*arguments: Argument) -> Trigger:
     """The memory is borrowed, mapped or shared: torch has no allocator to resize it with."""
-    return _on_tensors("without_allocator", arguments)
+    return _on_tensors("has_no_allocator", arguments)
 
 
-def without_memory(*arguments: Argument) -> Trigger:
+def has_no_memory(*arguments: Argument) -> Trigger:
     """The storage's pointer is null, as behind a wrapper."""
-    return _on_tensors("without_memory", arguments)
+    return _on_tensors("has_no_memory", arguments)
 
 
 def not_resizable(*arguments: Argument) -> Trigger:

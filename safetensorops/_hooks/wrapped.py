@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from safetensorops._compat import dynamo, storages
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks import proxies
 from safetensorops._hooks.core import call_as, operation_checked
@@ -144,7 +144,7 @@ class _Call:
 
 
 def _snapshot_of(values: list[Any]) -> list[Any]:
-    with without_torch_function():
+    with torch_function_disabled():
         return [
             (
                 value,

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from typing_extensions import Self
 
 from safetensorops._compat import storage_flags
-from safetensorops._compat.switches import unobserved, unversioned
+from safetensorops._compat.switches import no_modes_no_grad, no_version_bump
 from safetensorops._compat.tensors import storage_of
 
 _SUB_BYTE_DTYPES = (torch.quint4x2, torch.quint2x4)
@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
     def after_failure(cls, tensor: Tensor) -> Self:
         """A failed call may leave a size below -2**62, which `shape` would take for a symbol's address."""
         aten = torch.ops.aten
-        with unobserved():
+        with no_modes_no_grad():
             return cls(tuple(aten.size(tensor)), tuple(aten.stride(tensor)), aten.storage_offset(tensor))
 
     @classmethod
@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
         """Give `tensor` this geometry on `storage`, and leave its version and its graph alone."""
         nbytes = storage.nbytes()
         storage_flags.unmark(storage)
-        with unobserved(), unversioned():
+        with no_modes_no_grad(), no_version_bump():
             tensor.set_(storage, self.offset, self.sizes, self.strides)
             if storage.nbytes() != nbytes:  # it had been freed on purpose, and set_ has regrown it
                 storage.resize_(nbytes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._operators import collectives, corrections
@@ -145,7 +145,7 @@ class Call:
 
 def _selected(tensor: Tensor, index: Any) -> list[Tensor]:
     try:
-        with unobserved():
+        with no_modes_no_grad():
             return [tensor[index]]
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
         if is_interruption(error):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import CHANNELS_LAST, DTYPES_OF_NUMBERS, base_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._operators import collectives, graphs
@@ -157,7 +157,7 @@ def _cannot_view(method: str) -> Condition:
         tensor, *others = arguments.values()
         if tensor.is_contiguous():
             return False
-        with tolerating(RuntimeError, TypeError, IndexError), unobserved():
+        with tolerating(RuntimeError, TypeError, IndexError), no_modes_no_grad():
             twin = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
             result = getattr(twin, method)(*others)
             return result is not twin and base_of(result) is None

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from safetensorops._compat import dynamo, private
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import DTYPES_OF_NUMBERS
 from safetensorops._operators import aliasing, schemas
 from safetensorops._operators.routes import Style, ops_route
@@ -43,10 +43,10 @@ KERNELS_STAY = _share_kernel is None
 _TASK_RUNNERS = frozenset({"run", "worker", "mapstar", "starmapstar"})
 
 
-def without_kernels() -> str | None:
+def why_no_kernels() -> str | None:
     if "with_keyset" not in inspect.signature(torch.library.Library.impl).parameters:
         return "this torch cannot redispatch from Python"
-    return schemas.without_schemas() or private.lacking(
+    return schemas.why_no_schemas() or private.lacking(
         "torch._C._dispatch_has_kernel",
         "torch._C._dispatch_has_kernel_for_dispatch_key",
         "torch._C._dispatch_find_schema_or_throw",
@@ -97,7 +97,7 @@ class Kernel:
     @dynamo.skipped_with_callees
     def _onward_with_numbers(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Torch has unwrapped a number that stood for a tensor, and wraps it again only for some operators."""
-        with without_torch_function():
+        with torch_function_disabled():
             if _wraps_numbers(self._schema):
                 self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
                 return self._call_kernel(keys.highestPriorityTypeId(), *args, **kwargs)
@@ -169,12 +169,12 @@ class _PassingOn:
 _PASSING_ON = _PassingOn()  # kept, since torch 2.6 touches a mode that it has popped and let go of
 
 
-def pass_through_python(at_end: Callable[[Callable[[], None]], object]) -> None:
-    """Have each operator of this thread called from Python, until what is given to `at_end` is called."""
+def pass_through_python(on_call_exit: Callable[[Callable[[], None]], object]) -> None:
+    """Have each operator of this thread called from Python, until what is given to `on_call_exit` is called."""
 
     def pop() -> None:
         if _count_modes():
             _pop_mode(None)
 
-    if not _count_modes() and at_end(pop):  # any other mode does as much
+    if not _count_modes() and on_call_exit(pop):  # any other mode does as much
         _push_mode(_PASSING_ON)

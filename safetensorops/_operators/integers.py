@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
 
@@ -30,7 +30,7 @@ def as_integer(value: Any) -> int | None:
             or (value.storage_offset() + 1) * value.element_size() > storage.nbytes()
         ):
             return None
-    with tolerating(TypeError), unobserved():
+    with tolerating(TypeError), no_modes_no_grad():
         return operator.index(value)
     return None
 

@@ -58,7 +58,7 @@ class Schema(NamedTuple):
         return [parameter.name for parameter in self.parameters if role in parameter.roles]
 
 
-def without_schemas() -> str | None:
+def why_no_schemas() -> str | None:
     return private.lacking("torch._C._jit_get_schemas_for_operator", "torch._C.parse_schema")
 
 

@@ -14,7 +14,7 @@ from safetensorops._findings import context, project, settings
 from safetensorops._findings.context import Scope
 from safetensorops._findings.project import Project
 from safetensorops._findings.reports import current
-from safetensorops._findings.settings import VARIABLE, Options, Policy
+from safetensorops._findings.settings import VARIABLE, Options, Policies, Policy
 from safetensorops._runtime import plugins
 from safetensorops._system import garbage
 
@@ -22,7 +22,7 @@ _INHERITED = Options()
 
 _lock = threading.RLock()
 _installed: Options | None = None
-_installed_policies: Mapping[str, str] = {}
+_installed_policies: Policies = Policies()
 _wanted: frozenset[str] = frozenset()
 _is_switching = _is_stale = False
 _project = Project()
@@ -40,7 +40,11 @@ if hasattr(os, "register_at_fork"):
 
 @dynamo.skipped
 def install(
-    policy: Policy | None = None, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
+    policy: Policy | None = None,
+    *,
+    strict: bool | None = None,
+    rules: Mapping[str, Policy] | None = None,
+    repair: bool | None = None,
 ) -> None:
     """Switch the guards on for the whole process. A second call replaces the options of the first.
 
@@ -48,11 +52,12 @@ def install(
         policy: `raise` refuses an unsafe call; `warn` and `log` report it and let it go on.
         strict: add the rules that may be slow or refuse a program that works only by luck.
         rules: policies for single rules, such as `{"pool-arguments": "off"}`.
+        repair: with False, nothing is rewritten, moved, held or waited for, and such a fault falls under the policy.
 
     An option that is left out comes from `[tool.safetensorops]` in pyproject.toml; the defaults are `raise` and not
     strict. Whatever the SAFETENSOROPS variable says wins over both.
     """
-    options = checked_options(policy, strict, rules)
+    options = checked_options(policy, strict, rules, repair)
     _read_project()
     _set_installed(options)
 
@@ -99,8 +104,8 @@ def drain() -> None:
 
 
 @dynamo.skipped_with_callees
-def checked_options(policy: object, strict: object, rules: object) -> Options:
-    options = settings.from_arguments(policy, strict, rules)
+def checked_options(policy: object, strict: object, rules: object, repair: object = None) -> Options:
+    options = settings.from_arguments(policy, strict, rules, repair)
     if options.rules:
         settings.check_rule_names(dict(options.rules), _engine().TIERS)
     return options
@@ -159,6 +164,7 @@ def _engine() -> ModuleType:
     import torch  # noqa: F401  # first, because the variable may call install() from inside this import
 
     settings.max_held_bytes()  # so that a mistake in it is not met halfway through importing the guards
+    from safetensorops import _hooks
     from safetensorops._hooks import crashes
 
     # Our thousands of lasting objects would set off a full collection, which would double the time that this takes.
@@ -168,6 +174,7 @@ def _engine() -> ModuleType:
         operators.python_routes()
         operators.look_for_ops()
     engine.on_idle = _refresh
+    _hooks.on_import.append(rules_changed)
     current.on_change = crashes.record_to
     return engine
 
@@ -176,7 +183,7 @@ def _engine() -> ModuleType:
 def _set_installed(options: Options | None) -> None:
     _engine()
     with _lock:
-        policies = {} if options is None else _policies(options, _INHERITED)
+        policies = Policies() if options is None else _policies(options, _INHERITED)
         scoped = {scope: _policies(options, scope.options) for scope in context.open_scopes.copy()}
         previous = _installed, _installed_policies, {scope: scope.policies for scope in scoped}
         try:
@@ -186,7 +193,7 @@ def _set_installed(options: Options | None) -> None:
             raise
 
 
-def _adopt(options: Options | None, policies: Mapping[str, str], scoped: Mapping[Scope, Mapping[str, str]]) -> None:
+def _adopt(options: Options | None, policies: Policies, scoped: Mapping[Scope, Policies]) -> None:
     global _installed, _installed_policies
     _installed, _installed_policies = options, policies
     for scope, scope_policies in scoped.items():
@@ -219,15 +226,15 @@ def _switch(scopes: list[Scope]) -> None:
     process_group.on_change(current.note_rank if is_reporting else None)
     # Without install(), threads that have no scope follow the oldest outermost one.
     outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
-    context.process_policies = _installed_policies or next(outermost, {})
+    context.process_policies = _installed_policies or next(outermost, Policies())
 
 
-def _policies(installed: Options | None, scoped: Options) -> Mapping[str, str]:
+def _policies(installed: Options | None, scoped: Options) -> Policies:
     return _resolve(_project.options, installed or _INHERITED, scoped, os.environ.get(VARIABLE, ""))
 
 
 @lru_cache(maxsize=256)
-def _resolve(of_project: Options, installed: Options, scoped: Options, text: str) -> Mapping[str, str]:
+def _resolve(of_project: Options, installed: Options, scoped: Options, text: str) -> Policies:
     tiers, variable = _engine().TIERS, settings.from_variable(text)
     settings.check_rule_names(dict(scoped.rules), tiers)  # those of a scope that was made while being traced
     settings.check_rule_names(dict(variable.rules), tiers, VARIABLE)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 from safetensorops import _hooks
-from safetensorops._checking import containment
-from safetensorops._checking.preconditions import CPP_CALLERS, trigger_of
-from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
+from safetensorops._checking import containment, handlers
+from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, NativeNote, Operator, Precondition
+from safetensorops._checking.preconditions import CPP_CALLERS
+from safetensorops._checking.rule import GuardSet
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks.handlers import Outcome, find_target
 from safetensorops._operators import schemas
@@ -17,11 +18,16 @@ from safetensorops._runtime.registry import RULES, TIERS
 
 __all__ = ["RULES", "TIERS", "forget_plans", "members", "switch", "why_inactive"]
 
-_LINGERING = [(rule, guard) for rule in RULES.values() for guard in rule.guards if guard.lingers_while]
+_LINGERING = [
+    (rule, guard)
+    for rule in RULES.values()
+    for guard in rule.guards
+    if isinstance(guard, Check) and guard.lingers_while
+]
 
 _wanted: frozenset[str] = frozenset()
 _lingering: frozenset[Guard] = frozenset()
-_told_on: frozenset[str] = frozenset()  # the rules whose on_switch last heard True
+_told_on: frozenset[GuardSet] = frozenset()  # those whose on_switch last heard True
 _is_out_of_date = False  # as a child finds it that was forked during another thread's switch
 _announced: set[str] = set()
 
@@ -44,9 +50,10 @@ def switch(wanted: frozenset[str]) -> None:
         plans.activate(_plan(_wanted, _lingering))
         raise
     _wanted, _lingering = wanted, lingering
-    for name in _with_switches(wanted) ^ _told_on:
-        _hooks.call_as(name, containment.contain(name, RULES[name].on_switch or id, even_if_off=True), name in wanted)
-        _told_on ^= {name}
+    for each in _with_switches(wanted) ^ _told_on:
+        tell = containment.contain(each.name, each.on_switch or id, even_if_off=True)
+        _hooks.call_as(each.name, tell, each not in _told_on)
+        _told_on ^= {each}
     _is_out_of_date = False
 
 
@@ -65,19 +72,19 @@ def why_inactive(name: str) -> str | None:
     reason = rule.unneeded() or rule.unsupported() or containment.disabled.get(name)
     if reason is not None:
         return reason
-    guards = [guard for guard in rule.guards if _can_run(guard)]
+    guards = [guard for guard in rule.guards if _can_run(guard)]  # a tracker's make no finding, and do not count
     if not guards:  # a rule may have none of its own, and only widen the others
         needs_native = rule.guards or not _hooks.backend().reads_layout
         return f"it needs the native core, but {_hooks.backend().shortfall}" if needs_native else None
     if "/" not in name and not any(_exists(target) for guard in guards for target in guard.targets):
-        return schemas.without_schemas() or "this torch has none of the functions that it guards"
+        return schemas.why_no_schemas() or "this torch has none of the functions that it guards"
     return None
 
 
 def _exists(target: Operator | str) -> bool:
     if isinstance(target, str):
-        return find_target(target) is not None
-    if schemas.without_schemas():
+        return ":" in target or find_target(target) is not None
+    if schemas.why_no_schemas():
         return False
     is_bound_by_hand = (route.operator == target.name for route in operators.python_routes())
     return target is EVERY_OPERATOR or schemas.is_defined(target.name) or any(is_bound_by_hand)
@@ -85,23 +92,30 @@ def _exists(target: Operator | str) -> bool:
 
 def _can_run(guard: Guard) -> bool:
     backend = _hooks.backend()
-    needs_layout = trigger_of(guard).needs_layout or guard.remembers or guard.outcome >= Outcome.RESHAPED
-    return guard.without_native or (backend.is_native and (backend.reads_layout or not needs_layout))
+    is_cached = isinstance(guard, (Check, Precondition)) and guard.cache_by_signature
+    compares_geometry = isinstance(guard, (Check, NativeNote)) and guard.outcome >= Outcome.RESHAPED
+    needs_layout = handlers.trigger_of(guard).needs_layout or is_cached or compares_geometry
+    return guard.runs_on_fallback or (backend.is_native and (backend.reads_layout or not needs_layout))
 
 
-def members(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[tuple[Rule, Guard]]:
+def _with_trackers(wanted: frozenset[str]) -> list[GuardSet]:
+    """The active rules among those that are wanted, and then the trackers that they need."""
+    rules = [rule for rule in RULES.values() if rule.name in wanted and why_inactive(rule.name) is None]
+    return [*rules, *dict.fromkeys(tracker for rule in rules for tracker in rule.needs)]
+
+
+def members(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[plans.Member]:
     """The guards to attach."""
-    return [
-        (rule, guard)
-        for rule in RULES.values()
-        for guard in rule.guards
-        if (rule.name in wanted or guard in lingering) and why_inactive(rule.name) is None and _can_run(guard)
+    left: list[plans.Member] = [
+        (rule, guard) for rule, guard in _LINGERING if guard in lingering and why_inactive(rule.name) is None
     ]
+    found = [(each, guard) for each in _with_trackers(wanted) for guard in each.guards]
+    return [(each, guard) for each, guard in left + found if _can_run(guard)]
 
 
 @lru_cache(maxsize=16)
-def _with_switches(wanted: frozenset[str]) -> frozenset[str]:
-    return frozenset(name for name in wanted if RULES[name].on_switch and why_inactive(name) is None)
+def _with_switches(wanted: frozenset[str]) -> frozenset[GuardSet]:
+    return frozenset(each for each in _with_trackers(wanted) if each.on_switch)
 
 
 @lru_cache(maxsize=16)
@@ -124,6 +138,6 @@ def _announce(wanted: frozenset[str]) -> None:
         logger.warning("safetensorops has turned off %s: %s", ", ".join(names), reason)
 
 
-def _notice_idleness(guard: Guard) -> None:
+def _notice_idleness(guard: Check) -> None:
     if guard in _lingering and guard.lingers_while is not None and not guard.lingers_while():
         on_idle()

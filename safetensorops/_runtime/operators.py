@@ -17,7 +17,7 @@ _objects = routes.OperatorObjects()
 
 @cache
 def python_routes() -> list[Route]:
-    found = () if schemas.without_schemas() else routes.python_routes()
+    found = () if schemas.why_no_schemas() else routes.python_routes()
     return list({id(route.native): route for route in found}.values())
 
 

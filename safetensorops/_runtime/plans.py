@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensorops import _hooks
 from safetensorops._checking import containment, handlers
-from safetensorops._checking.rule import EVERY_OPERATOR, Guard, Operator, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, Operator, Precondition
+from safetensorops._checking.rule import GuardSet
 from safetensorops._compat import dynamo
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._findings.reporting import logger
@@ -21,7 +22,7 @@ from safetensorops._operators.binding import Binder
 from safetensorops._operators.routes import Route, Style
 from safetensorops._runtime import operators
 
-Member = tuple[Rule, Guard]
+Member = tuple[GuardSet, Guard]
 
 _binder = cache(Binder)
 _kernels: dict[tuple[str, str], dispatcher.Kernel] = {}
@@ -36,13 +37,11 @@ class Plan:
         members: Iterable[Member],
         *,
         with_kernels: bool = False,
-        after_lingering: Callable[[Guard], None] | None = None,
+        after_lingering: Callable[[Check], None] | None = None,
         first: Handler | None = None,
     ) -> None:
         """`after_lingering` hears of each run of a guard that may linger. `first` precedes each hook's handlers."""
-        self._members = {
-            member: (member[1].goes_last - member[1].goes_first, index) for index, member in enumerate(members)
-        }
+        self._members = {member: (member[1].order, index) for index, member in enumerate(members)}
         self._with_kernels, self._after_lingering, self._first = with_kernels, after_lingering, first
         self._by_operator: defaultdict[str, list[Member]] = defaultdict(list)
         self._by_callable: dict[object, tuple[Target, list[Member]]] = {}
@@ -52,6 +51,8 @@ class Plan:
                     self._by_operator[name.name].append(member)
                 elif (target := find_target(name)) is not None:
                     self._by_callable.setdefault(target.identity, (target, []))[1].append(member)
+                elif ":" in name:
+                    _hooks.await_import(name.partition(":")[0])
         self.hooks = _hooks.Plan(self.hook_for)
         self.routes: list[Route] = []
         self.kernels: dict[tuple[str, str], dispatcher.Kernel] = {}
@@ -91,7 +92,7 @@ class Plan:
     def _add_kernels(self, operator: str) -> None:
         if not self._with_kernels or operator == EVERY_OPERATOR.name:
             return
-        guards = [guard for _, guard in self._by_operator[operator] if guard.is_precondition]
+        guards = [guard for _, guard in self._by_operator[operator] if isinstance(guard, Precondition)]
         for schema in schemas.schemas_of(operator) if guards else ():
             key = str(schema), repr([parameter[:2] for parameter in schema.parameters])  # it may be defined anew
             if key in self.kernels or not any(handlers.concerns(guard, schema) for guard in guards):
@@ -119,7 +120,7 @@ class Plan:
     def _operator_handlers(self, route: Route) -> Iterator[tuple[Member, Handler]]:
         members = self._by_operator.get(route.operator, [])
         if route.style is Style.KERNEL:
-            members = [member for member in members if member[1].is_precondition]
+            members = [member for member in members if isinstance(member[1], Precondition)]
         else:
             members = members + self._by_operator.get(EVERY_OPERATOR.name, [])
         for rule, guard in members:
@@ -129,7 +130,7 @@ class Plan:
                 yield (rule, guard), handler
 
     def _finished(self, guard: Guard, handler: Handler) -> Handler:
-        if guard.lingers_while is None or (notice := self._after_lingering) is None:
+        if not isinstance(guard, Check) or guard.lingers_while is None or (notice := self._after_lingering) is None:
             return handler
 
         def callback(*arguments: Any) -> Any:
@@ -148,10 +149,10 @@ def _unless_it_fails(path: str, work: Callable[[], object]) -> None:
         if is_interruption(error) or isinstance(error, RecursionError):
             raise
         containment.bugs.setdefault(path, repr(error))
-        containment.afterwards(partial(logger.error, "%s cannot be guarded; please report this", path, exc_info=error))
+        containment.after_check(partial(logger.error, "%s cannot be guarded; please report this", path, exc_info=error))
 
 
-def _tell_if_unfit(rule: Rule, guard: Guard, operator: str) -> None:
+def _tell_if_unfit(rule: GuardSet, guard: Guard, operator: str) -> None:
     """For a precondition that was registered before its operator."""
     try:
         for target in guard.targets:
@@ -160,7 +161,7 @@ def _tell_if_unfit(rule: Rule, guard: Guard, operator: str) -> None:
     except handlers.UnfitCheckError as error:
         if rule.name not in containment.bugs:
             containment.bugs[rule.name] = str(error)
-            containment.afterwards(
+            containment.after_check(
                 partial(logger.error, "a precondition of %s is not applied: %s", rule.name, str(error))
             )
 

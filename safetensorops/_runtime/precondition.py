@@ -59,28 +59,17 @@ def _name_of(operator: object) -> str:
 
 
 def _register(function: Callable[..., Any], operators: list[str], name: str, remedy: str, reads_values: bool) -> None:
-    from safetensorops._checking import handlers
-    from safetensorops._checking.rule import Operator, Rule
-    from safetensorops._operators import schemas
+    from safetensorops._checking import third_party
     from safetensorops._runtime import registry
 
-    if handlers.parameters_of(function).extras:
-        raise TypeError("a precondition is given its arguments by name, so none may be positional-only")
-    summary, _, explanation = (inspect.getdoc(function) or "").partition("\n\n")
-    draft = Rule(
-        name,
-        summary=" ".join(summary.split()) or f"A precondition of {', '.join(operators)} does not hold.",
-        explanation=" ".join(explanation.split()),
-        remedy=remedy,
-    )
-    draft.requires(*operators, reads_values=reads_values, any_layout=True, by_release=True, remedy=remedy)(function)
+    draft = third_party.rule_for(function, operators, name, remedy, reads_values)
     (guard,) = draft.guards
-    for operator in map(Operator.named, operators):
-        handlers.require_fit(guard, operator, [] if schemas.without_schemas() else schemas.schemas_of(operator.name))
     if (rule := registry.RULES.get(name)) is None:
         registry.register(draft)
     else:
-        kept = [old for old in rule.guards if not (old.targets == guard.targets and _is_redefined(old.check, function))]
+        kept = [
+            old for old in rule.guards if not (old.targets == guard.targets and _is_redefined(old.function, function))
+        ]
         rule.guards = [*kept, guard]
 
 

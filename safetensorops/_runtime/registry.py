@@ -26,4 +26,3 @@ def _own_rules() -> set[Rule]:
 
 for _rule in sorted(_own_rules(), key=lambda rule: rule.name):
     register(_rule)
-importlib.import_module("safetensorops._libraries.torchvision")  # which registers as a third party does

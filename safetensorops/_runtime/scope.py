@@ -51,8 +51,10 @@ class Guarding:
     """What `guard(...)` returns. It can be entered any number of times, from any thread."""
 
     @dynamo.skipped
-    def __init__(self, policy: str | None, strict: bool | None, rules: tuple[tuple[str, str], ...]) -> None:
-        self._options = Options(policy, strict, rules)
+    def __init__(
+        self, policy: str | None, strict: bool | None, rules: tuple[tuple[str, str], ...], repair: bool | None = None
+    ) -> None:
+        self._options = Options(policy, strict, rules, repair)
         self._entered: list[Scope] = []
 
     @dynamo.skipped

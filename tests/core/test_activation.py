@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from safetensorops import _hooks, guard, install, is_installed, uninstall
-from safetensorops._hooks import selftest, wrapped
-from safetensorops._hooks.handlers import find_target
+from safetensorops._hooks import handlers, selftest, wrapped
 from tests.core.support import is_refused, needs_native, new_rule, only_rules
 from tests.isolation import isolated
 
@@ -51,7 +50,7 @@ def passing_on(function):
 @pytest.fixture
 def counting_rule():
     rule, calls = new_rule("counting"), []
-    rule.before("torch.nn.Identity.__init__", "torch.Tensor.abs", "torch.abs", without_native=True)(
+    rule.before("torch.nn.Identity.__init__", "torch.Tensor.abs", "torch.abs", runs_on_fallback=True)(
         lambda *_: calls.append(1)
     )
     with only_rules(rule):
@@ -68,13 +67,13 @@ def counting_rule():
 )
 class TestAnotherLibrarysPatch:
     def test_made_before_ours(self, owner, name, call, counting_rule):
-        find_target.cache_clear()
+        handlers._targets.clear()
         with mock.patch.object(owner, name, passing_on(getattr(owner, name))) as theirs:
             install()
             call()
             uninstall()
             assert vars(owner)[name] is theirs
-        find_target.cache_clear()
+        handlers._targets.clear()
         assert len(counting_rule) == 1
 
     def test_made_over_ours(self, owner, name, call, counting_rule):

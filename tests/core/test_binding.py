@@ -1,5 +1,6 @@
 """Calls are bound by torch's schemas, and what they read and write comes from there."""
 
+import importlib
 from collections import defaultdict
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 from safetensorops._checking import handlers
-from safetensorops._checking.rule import EVERY_OPERATOR, Operator
-from safetensorops._hooks.handlers import Stage, find_target
+from safetensorops._checking.guards import EVERY_OPERATOR, Operator
+from safetensorops._compat import private
+from safetensorops._hooks.handlers import find_target
 from safetensorops._operators import bindings, corrections, routes, schemas
 from safetensorops._operators.binding import Binder
 from safetensorops._runtime import engine, operators
@@ -100,7 +102,14 @@ def schemas_by_any_route(operator):
     return schemas.schemas_of(operator) + by_hand
 
 
-GUARDS = [(rule, guard) for rule in engine.RULES.values() for guard in rule.guards]
+def find_importing(path):
+    if ":" in path:
+        importlib.import_module(path.partition(":")[0])
+    return find_target(path)
+
+
+OWNERS = {owner for rule in engine.RULES.values() for owner in (rule, *rule.needs)}
+GUARDS = [(owner, guard) for owner in OWNERS for guard in owner.guards]
 
 
 @pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some")
@@ -110,8 +119,8 @@ def test_every_target_resolves():
         f"{rule.name}: {target}"
         for rule, guard in GUARDS
         for target in guard.targets
-        if not guard.by_release and target is not EVERY_OPERATOR
-        if not (find_target(target) if isinstance(target, str) else schemas_by_any_route(target.name))
+        if target is not EVERY_OPERATOR and str(target) not in private.OPTIONAL_TARGETS
+        if not (find_importing(target) if isinstance(target, str) else schemas_by_any_route(target.name))
     ]
     assert absent == []
 
@@ -125,10 +134,14 @@ def test_every_check_and_trigger_fits_its_operators():
             is_named = isinstance(operator, Operator) and operator is not EVERY_OPERATOR
             if is_named and (found := schemas_by_any_route(operator.name)):
                 handlers.require_fit(guard, operator, found)
-                if not guard.bare and guard.stage is not Stage.RESULT:
-                    key = guard.check.__module__, guard.check.__name__  # contracts share one, as they share clauses
-                    values = () if isinstance(guard.reads_values, bool) else guard.reads_values
-                    asked[key].update(handlers.parameters_of(guard.check).names, values)
+                if not handlers.takes_raw_args(guard):
+                    key = (
+                        guard.function.__module__,
+                        guard.function.__name__,
+                    )  # contracts share one
+                    values = getattr(guard, "reads_values", ())
+                    values = () if isinstance(values, bool) else values
+                    asked[key].update(handlers.parameters_of(guard.function).names, values)
                     asked[key].update(name.rpartition(".")[2] for name in guard.when.names)
                     offered[key] += found
     unknown = {

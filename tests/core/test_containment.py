@@ -19,15 +19,15 @@ TARGET = "torch.Tensor.resize_"
 
 
 def as_before(rule, action):
-    rule.before(TARGET, without_native=True)(lambda *_: action())
+    rule.before(TARGET, runs_on_fallback=True)(lambda *_: action())
 
 
 def as_after(rule, action):
-    rule.after(TARGET, without_native=True)(lambda *_: action())
+    rule.after(TARGET, runs_on_fallback=True)(lambda *_: action())
 
 
 def as_followup(rule, action):
-    rule.before(TARGET, without_native=True)(lambda *_: Followup(after=lambda _: action()))
+    rule.before(TARGET, runs_on_fallback=True)(lambda *_: Followup(after=lambda _: action()))
 
 
 by_stage = pytest.mark.parametrize("declare", [as_before, as_after, as_followup])
@@ -68,7 +68,7 @@ def test_bug_in_one_rule_does_not_stop_another():
 
 def test_bug_after_a_failure_leaves_torchs_own_error():
     rule = new_rule("buggy")
-    rule.failed(TARGET, without_native=True)(lambda *_: divide_by_zero())
+    rule.failed(TARGET, runs_on_fallback=True)(lambda *_: divide_by_zero())
     with only_rules(rule), guard(), pytest.raises(TypeError, match="resize_"):
         torch.empty(0).resize_("one")
     assert containment.bugs.pop("buggy")
@@ -113,7 +113,7 @@ def test_users_stack_overflow_is_not_taken_for_a_bug(caplog):
 
 def test_rule_whose_api_is_missing_turns_itself_off_and_says_so(caplog):
     rule = new_rule("homeless")
-    rule.before("torch.no_such_function", without_native=True)(print)
+    rule.before("torch.no_such_function", runs_on_fallback=True)(print)
     with only_rules(rule):
         install()
     assert "turned off homeless" in caplog.text

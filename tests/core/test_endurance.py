@@ -54,7 +54,7 @@ PATHS_THROUGH_A_HOOK = {
     "unfired": [handler(fail, when=given("absent"))],
     "replacing": [handler(replace), handler(replace), handler(ignore, Stage.AFTER, outcome=Outcome.RESHAPED)],
     "refusing": [handler(replace), handler(ignore, Stage.FAILED), handler(refuse)],
-    "raising afterwards": [handler(replace), handler(fail, Stage.AFTER)],
+    "raising after_check": [handler(replace), handler(fail, Stage.AFTER)],
 }
 
 

@@ -1,4 +1,4 @@
-"""Private parts of torch are used in `_compat` alone, and one that is missing costs only the rules that need it."""
+"""Private parts of torch are kept out of the guards, and one that is missing costs only the rules that need it."""
 
 import ast
 import re
@@ -26,9 +26,10 @@ def private_uses(source):
             yield node.value
 
 
-def test_private_apis_are_used_in_compat_alone():
+def test_private_apis_are_used_only_where_torch_is_described():
     assert list(private_uses("torch._C.f(t._base, 'torch._ops.x', self._own)")) != []
-    outside = {name: [*private_uses(source)] for name, source in SOURCES.items() if not name.startswith("_compat/")}
+    homes = "_compat/", "_operators/", "_memory/entry_points.py", "_memory/file_writers.py", "_memory/mappings.py"
+    outside = {name: [*private_uses(source)] for name, source in SOURCES.items() if not name.startswith(homes)}
     assert {name: uses for name, uses in outside.items() if uses} == {}
 
 

@@ -108,7 +108,7 @@ def test_other_peoples_code_is_left_for_afterwards(policy, folder, caplog):
     caplog.clear()
     with suppress(UnsafeOperationError):
         reporting.report(
-            "invalid-size", "op", "m", "r", cause=None, error=UnsafeOperationError, afterwards=later.append
+            "invalid-size", "op", "m", "r", cause=None, error=UnsafeOperationError, after_check=later.append
         )
     assert (heard, caplog.text) == ([], "")
     for action in later:

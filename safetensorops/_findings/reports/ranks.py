@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from safetensorops._findings.reports.fates import Process
+from safetensorops._findings.reports.process_status import Process
 from safetensorops._findings.reports.wording import counted, named_ranks
 
 

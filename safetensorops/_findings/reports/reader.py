@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safetensorops._findings import Finding, Key, key_of
 from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, records
-from safetensorops._findings.reports.fates import Crash, Process
+from safetensorops._findings.reports.process_status import Crash, Process
 from safetensorops._findings.reports.records import NULL, Fields
 
 _VERSION: Fields = {"version": (int,)}
@@ -21,7 +21,7 @@ _FATES = {"start": Process.note_start, "end": Process.note_end, "crash": Process
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Occurrence:
     """How often one process made a finding."""
 
     host: str
@@ -34,7 +34,7 @@ class Merged(NamedTuple):
     finding: Finding
     """The first that was read, with the count of all."""
     fingerprint: str | None
-    sightings: list[Sighting]
+    sightings: list[Occurrence]
 
 
 class _OtherVersionError(Exception):
@@ -49,7 +49,7 @@ class Report:
     skipped: list[str] = field(default_factory=list)
     _has_gaps: bool = False
     _first: dict[Key, tuple[Finding, str | None]] = field(default_factory=dict)
-    _sightings: dict[Key, dict[str, Sighting]] = field(default_factory=dict)
+    _sightings: dict[Key, dict[str, Occurrence]] = field(default_factory=dict)
 
     @property
     def is_complete(self) -> bool:
@@ -140,7 +140,7 @@ class Report:
         sightings, process = self._sightings.setdefault(key, {}), record["process"]
         # A second copy of a file, taken earlier or later, must not count twice.
         if process not in sightings or record["count"] > sightings[process].count:
-            sightings[process] = Sighting(record["host"], record.get("rank"), record["pid"], record["count"])
+            sightings[process] = Occurrence(record["host"], record.get("rank"), record["pid"], record["count"])
 
 
 def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None) -> list[Path]:

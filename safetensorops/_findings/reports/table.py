@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensorops._findings import Key, key_of
 from safetensorops._findings.reports import VERSION, ranks
-from safetensorops._findings.reports.fates import Crash, Process, place_in
+from safetensorops._findings.reports.process_status import Crash, Process, place_in
 from safetensorops._findings.reports.reader import Merged, Report
 from safetensorops._findings.reports.records import fields_of
 from safetensorops._findings.reports.wording import ITEMS_SHOWN, aligned, counted, named_ranks, printable, ranges, some

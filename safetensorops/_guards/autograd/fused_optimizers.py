@@ -10,7 +10,8 @@ from torch import Tensor
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.rule import Operator, Rule
+from safetensorops._checking.guards import Operator
+from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import is_dense, storage_of
 from safetensorops._hooks.triggers import held, nonempty
@@ -35,14 +36,14 @@ EARLY_FUSED_STEP = Rule(
     "gradient is computed from the new weights without a word. This rule bumps the versions of parameters "
     "that a graph may still hold.",
     remedy="call backward before optimizer.step(), or run forward again after it",
-    unsupported=autograd.without_version_bumps,
+    unsupported=autograd.why_no_version_bumps,
 )
 
 
 # fused-layout
 
 
-@FUSED_LAYOUT.requires(*_FUSED, by_release=True)
+@FUSED_LAYOUT.requires(*_FUSED)
 def same_layouts(
     self: list[Tensor],
     grads: list[Tensor],
@@ -100,13 +101,13 @@ _latest = _Latest()
 
 
 # A parameter is owned by its Python object and its accumulator. A third owner may be a graph that has saved it.
-@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=held("self", owners=2), by_release=True)
+@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=held("self", owners=2))
 def note_step(self: list[Tensor]) -> None:
     if not self or storage_of(self[0]) is None:
         return
     if EARLY_FUSED_STEP.refuses():
         autograd.bump_versions(list(self))
-    if not autograd.without_saved_tensors():
+    if not autograd.why_no_saved_tensors():
         _latest.sequence_number = autograd.next_sequence_number()
         step = _Step(threading.current_thread(), _latest.sequence_number, causes.here())
         for parameter in self:
@@ -117,7 +118,7 @@ def note_step(self: list[Tensor]) -> None:
 def explain_version_error(error: BaseException, _: Any, tensors: Any, /, *__: Any, **___: Any) -> None:
     if autograd.is_version_error(error):
         for node in autograd.nodes_behind(tensors):
-            _object(node, _outdated(node), detail=f" ({error})")
+            _report(node, _outdated(node), detail=f" ({error})")
 
 
 @EARLY_FUSED_STEP.before(autograd.RUN_BACKWARD, when=nonempty(_stepped.addresses))
@@ -126,8 +127,8 @@ def check_old_loss(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
     is_old = any(autograd.sequence_number(root) < _latest.sequence_number for root in autograd.roots(tensors))
     if is_old and not EARLY_FUSED_STEP.refuses():
         outdated = {node: found for node in autograd.nodes_behind(tensors) if (found := list(_outdated(node)))}
-        check = EARLY_FUSED_STEP.deferred(lambda node: _object(node, outdated.get(node, ())))
-        autograd.before_nodes(outdated, check, _hooks.at_end)
+        check = EARLY_FUSED_STEP.as_callback(lambda node: _report(node, outdated.get(node, ())))
+        autograd.before_nodes(outdated, check, _hooks.on_call_exit)
 
 
 def _outdated(node: autograd.Node) -> Iterator[tuple[Tensor, _Step]]:
@@ -142,7 +143,7 @@ def _outdated(node: autograd.Node) -> Iterator[tuple[Tensor, _Step]]:
             yield tensor, step
 
 
-def _object(node: autograd.Node, outdated: Iterable[tuple[Tensor, _Step]], detail: str = "") -> None:
+def _report(node: autograd.Node, outdated: Iterable[tuple[Tensor, _Step]], detail: str = "") -> None:
     for tensor, step in outdated:
         EARLY_FUSED_STEP.report(
             f"{node.name()} needs a weight of size {tuple(tensor.shape)} that a fused step has since updated{detail}",

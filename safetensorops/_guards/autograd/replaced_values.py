@@ -14,7 +14,7 @@ from safetensorops import _hooks
 from safetensorops._checking import causes
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import held
 from safetensorops._memory import entry_points
@@ -29,7 +29,7 @@ REPLACED_VALUES = Rule(
     "when backward needs the tensor: swapping values out and back in stays allowed.",
     remedy="run backward first, or put the old values back before it",
     strict=True,
-    unsupported=autograd.without_saved_tensors,
+    unsupported=autograd.why_no_saved_tensors,
 )
 
 
@@ -59,8 +59,8 @@ def remember_values(tensor: Tensor, value: Any, /) -> None:
 @REPLACED_VALUES.before(autograd.RUN_BACKWARD)
 def watch_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
     if _replacements:  # hooks may still swap values, in either direction, before a node runs
-        check = REPLACED_VALUES.deferred(partial(_check_saved_values, threading.current_thread()))
-        autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.at_end)
+        check = REPLACED_VALUES.as_callback(partial(_check_saved_values, threading.current_thread()))
+        autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.on_call_exit)
 
 
 def _check_saved_values(thread: threading.Thread, node: autograd.Node) -> None:
@@ -93,7 +93,7 @@ def _checksum(tensor: Tensor) -> object:
     storage = storage_of(tensor)
     if storage is None or tensor.is_quantized or bytes_needed(tensor) > storage.nbytes():
         return None
-    with unobserved():
+    with no_modes_no_grad():
         values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
         length = values.numel() * values.element_size()
         return values.shape, length and zlib.crc32(raw_memory.view(values.data_ptr(), length))

@@ -26,7 +26,7 @@ _CAUSE = "safetensorops.reshaped_at"
 
 
 @STALE_GRADIENT_SHAPE.before(
-    entry_points.SET_DATA, when=held("tensor") & other_shape("tensor", "value"), without_native=True
+    entry_points.SET_DATA, when=held("tensor") & other_shape("tensor", "value"), runs_on_fallback=True
 )
 def watch_accumulator(tensor: Tensor, value: Any, /) -> None:
     if not (tensor.requires_grad and tensor.is_leaf and isinstance(value, Tensor)):
@@ -40,7 +40,7 @@ def watch_accumulator(tensor: Tensor, value: Any, /) -> None:
         return
     accumulator = autograd.accumulator_of(tensor)
     if _CAUSE not in accumulator.metadata:
-        accumulator.register_prehook(STALE_GRADIENT_SHAPE.deferred(_check_incoming))
+        accumulator.register_prehook(STALE_GRADIENT_SHAPE.as_callback(_check_incoming))
     accumulator.metadata[_CAUSE] = causes.here()
 
 

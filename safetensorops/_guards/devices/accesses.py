@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Operator
+from safetensorops._checking.guards import Operator
 from safetensorops._compat.streams import Backend, backend_of
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._operators import corrections, transfers
@@ -63,7 +63,7 @@ def _reader(call: Call, tensor: Tensor) -> Backend | None:
     backend = _device_of(call)
     if backend is None or (tensor.dim() == 0 and not _converts(call)):
         return None  # a kernel takes a single number by value
-    with tolerating(RuntimeError, TypeError), unobserved():
+    with tolerating(RuntimeError, TypeError), no_modes_no_grad():
         dtype = corrections.destination_of(call.arguments)[1] if _converts(call) else None
         layout = call.arguments.get("memory_format") or torch.preserve_format
         result = torch.empty_like(tensor, dtype=dtype, device="meta", memory_format=layout)
@@ -79,7 +79,10 @@ def _device_of(call: Call) -> Backend | None:
     """That to which the call takes its host operands."""
     if not _converts(call):
         return next((backend_of(tensor.device) for tensor in call.tensors() if not tensor.is_cpu), None)
-    with tolerating(RuntimeError, TypeError, AssertionError, ImportError), unobserved():  # torch will say the same
+    with (
+        tolerating(RuntimeError, TypeError, AssertionError, ImportError),
+        no_modes_no_grad(),
+    ):  # torch will raise too
         device = corrections.destination_of(call.arguments)[0]
         return None if device.type == "cpu" else backend_of(torch.empty(0, device=device).device)
     return None

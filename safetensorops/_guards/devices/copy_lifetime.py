@@ -10,7 +10,8 @@ from torch import UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._checking.containment import contain
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Operator, Rule, aten
+from safetensorops._checking.guards import EVERY_OPERATOR, Operator, aten
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storages, streams
 from safetensorops._compat.parts import parts_of
 from safetensorops._compat.tensors import storage_of
@@ -57,7 +58,7 @@ MOVED_IN_FLIGHT = Rule(
 
 _NON_BLOCKING = is_true("non_blocking")
 _CROSSES = _NON_BLOCKING & (on_device() | unstrided())
-_TRACKING: dict[str, Any] = {"shortcut": LEDGER.memo.track, "without_native": True}
+_TRACKING: dict[str, Any] = {"native_fast_path": LEDGER.memo.track, "runs_on_fallback": True}
 
 
 @FREED_IN_FLIGHT.after(*CONVERSIONS, when=_NON_BLOCKING, outcome=Outcome.NOT_SELF, **_TRACKING)
@@ -78,19 +79,19 @@ def _contained(recipe: Recipe | Exemption | None) -> Recipe | Exemption | None:
     return recipe and Exemption(safely(recipe.unless))
 
 
-@FREED_IN_FLIGHT.after(*aten("_foreach_copy_"), when=_CROSSES, without_native=True, by_release=True)
+@FREED_IN_FLIGHT.after(*aten("_foreach_copy_"), when=_CROSSES, runs_on_fallback=True)
 def track_copies(self: Any, src: Any, non_blocking: Any) -> None:
     for source, destination in zip(src, self, strict=True) if non_blocking else ():
         track(source, destination)
 
 
-@FREED_IN_FLIGHT.after(*map(Operator, transfers.FUNCTIONAL_COPIES), when=_NON_BLOCKING, by_release=True)
+@FREED_IN_FLIGHT.after(*map(Operator, transfers.FUNCTIONAL_COPIES), when=_NON_BLOCKING)
 def track_functional_copies(result: Any, /, src: Any, non_blocking: Any) -> None:
     for source, destination in zip(tensors_in([src]), tensors_in([result]), strict=False) if non_blocking else ():
         track(source, destination, is_fresh=True)
 
 
-@FREED_IN_FLIGHT.after(transfers.STORAGE_COPY, when=_CROSSES, without_native=True)
+@FREED_IN_FLIGHT.after(transfers.STORAGE_COPY, when=_CROSSES, runs_on_fallback=True)
 def track_storage_copy(_: Any, destination: UntypedStorage, /, src: Any, non_blocking: Any = False) -> None:
     if non_blocking:
         track(storages.untyped(src), destination)
@@ -128,7 +129,7 @@ _READBACKS = [*map(Operator, transfers.READBACKS)]
 _ALLOCATIONS = aten("cat clone empty full ones pin_memory rand randn stack zeros")
 
 
-@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_UNSEALED, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.MARKS, *streams.WAITS, when=_UNSEALED, runs_on_fallback=True, **UNTIL_IDLE)
 @FREED_IN_FLIGHT.before(*streams.SWITCHES, transfers.BARRIER, when=_UNSEALED, **UNTIL_IDLE)
 def seal(*_: Any, **__: Any) -> None:
     LEDGER.seal()
@@ -151,8 +152,8 @@ def seal_before_blocking() -> None:
     LEDGER.seal()
 
 
-@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=BUSY, without_native=True, **UNTIL_IDLE)
-@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=BUSY, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.WAITS, *streams.QUERIES, when=BUSY, runs_on_fallback=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CACHE_FLUSHES, when=BUSY, runs_on_fallback=True, **UNTIL_IDLE)
 @FREED_IN_FLIGHT.after("torch.Tensor.cpu", when=BUSY & on_device(), **UNTIL_IDLE)
 def release(*_: Any, **__: Any) -> None:
     LEDGER.release_finished()
@@ -175,15 +176,15 @@ def make_room() -> None:
     LEDGER.make_room()
 
 
-@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.before(*streams.CAPTURE_BEGINS, runs_on_fallback=True, **UNTIL_IDLE)
 def begin_capture(graph: object, /, *_: Any, **__: Any) -> Followup | None:
     if not LEDGER.begin_capture(graph):
         return None
     return Followup(failed=lambda _: LEDGER.end_capture(graph))
 
 
-@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, without_native=True, **UNTIL_IDLE)
-@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, without_native=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.after(*streams.CAPTURE_ENDS, runs_on_fallback=True, **UNTIL_IDLE)
+@FREED_IN_FLIGHT.failed(*streams.CAPTURE_ENDS, runs_on_fallback=True, **UNTIL_IDLE)
 def end_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
     LEDGER.end_capture(graph)
 
@@ -191,7 +192,7 @@ def end_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
 # moved-in-flight
 
 
-@before_reallocation(MOVED_IN_FLIGHT, in_flight, without_native=True, **UNTIL_IDLE)
+@before_reallocation(MOVED_IN_FLIGHT, in_flight, runs_on_fallback=True, **UNTIL_IDLE)
 def wait_before_reallocation(reallocation: Reallocation) -> None:
     wait_before_storage_move(reallocation.storage)
 

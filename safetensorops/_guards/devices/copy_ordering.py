@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storages
 from safetensorops._compat.backends import is_pinned
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.accesses import CONVERSIONS, COPIES, accesses, touches_part
 from safetensorops._guards.devices.ledger import LEDGER, arriving, in_flight
 from safetensorops._guards.devices.ledger.records import Use
-from safetensorops._hooks.triggers import READ, WRITTEN, is_true, on_device, watched, without_allocator
+from safetensorops._hooks.triggers import READ, WRITTEN, has_no_allocator, is_true, on_device, watched
 from safetensorops._memory import entry_points
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators import transfers
@@ -79,7 +80,7 @@ def wait_before_read(call: Call, /) -> None:
     _wait(EARLY_READ, _copies_met_by_host(call, writing=False), _NOT_ARRIVED)
 
 
-@EARLY_READ.before(*transfers.STORAGE_READS, when=arriving(), by_release=True)
+@EARLY_READ.before(*transfers.STORAGE_READS, when=arriving())
 def wait_before_storage_read(*args: Any, **_: Any) -> None:
     for storage in map(storages.untyped, args):
         _wait(EARLY_READ, LEDGER.copies_on(storage, only_arriving=True), _NOT_ARRIVED)
@@ -108,7 +109,7 @@ def wait_before_some_copies_write(call: Call, /) -> None:
 
 
 @OVERWRITTEN_IN_FLIGHT.before(
-    *transfers.STORAGE_WRITES, transfers.STORAGE_COPY, when=in_flight("storage") & ~on_device(), by_release=True
+    *transfers.STORAGE_WRITES, transfers.STORAGE_COPY, when=in_flight("storage") & ~on_device()
 )
 def wait_before_storage_write(storage: UntypedStorage, /, *args: Any, **kwargs: Any) -> None:
     others = filter(None, map(storages.untyped, (*args, *kwargs.values())))
@@ -121,7 +122,7 @@ def wait_before_storage_write(storage: UntypedStorage, /, *args: Any, **kwargs: 
 _exported: Watchlist[bool] = Watchlist()
 
 
-@EXPORTED_IN_FLIGHT.before(entry_points.NUMPY, *entry_points.DLPACK_EXPORTS, by_release=True)
+@EXPORTED_IN_FLIGHT.before(entry_points.NUMPY, *entry_points.DLPACK_EXPORTS)
 def wait_before_export(*args: Any, **kwargs: Any) -> None:
     for tensor in tensors_in([*args, *kwargs.values()]):
         if (storage := storage_of(tensor)) is not None and tensor.is_cpu:
@@ -131,7 +132,7 @@ def wait_before_export(*args: Any, **kwargs: Any) -> None:
 
 
 @EXPORTED_IN_FLIGHT.before(
-    *CONVERSIONS, *COPIES, when=is_true("non_blocking") & (without_allocator(READ) | watched(_exported.addresses, READ))
+    *CONVERSIONS, *COPIES, when=is_true("non_blocking") & (has_no_allocator(READ) | watched(_exported.addresses, READ))
 )
 def send_snapshots(call: Call, /, non_blocking: Any) -> Followup | None:
     sent = [each.tensor for each in accesses(call) if each.backend and not each.is_written and _is_exposed(each.tensor)]
@@ -154,5 +155,5 @@ def _is_exposed(source: Tensor) -> bool:
 
 
 def _snapshot(source: Tensor) -> Tensor:
-    with unobserved():
+    with no_modes_no_grad():
         return torch.empty_like(source, pin_memory=is_pinned(source)).copy_(source)

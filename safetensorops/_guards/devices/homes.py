@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.rule import aten
+from safetensorops._checking.guards import aten
 from safetensorops._compat import streams
 from safetensorops._compat.streams import Stream, StreamKey
 from safetensorops._compat.tensors import storage_of

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Fault, Rule, aten
+from safetensorops._checking.guards import EVERY_OPERATOR, aten
+from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import UNREADABLE, can_scan, entry, first
 from safetensorops._compat import startups, storages, streams
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, layers_of
 from safetensorops._findings import UnsafeIndexError, places
 from safetensorops._guards.devices.indexings import FAMILIES, HAS_DEVICES, Family, Indexing
@@ -41,12 +42,12 @@ DEVICE_INDICES = Rule(
     "device. The guard notes the least and greatest of the integers as they leave the host, and reads the device "
     "only to confirm a suspicion.",
     remedy="keep each index below the size of what it indexes",
-    unsupported=storages.without_lasting_objects,
+    unsupported=storages.why_no_lasting_objects,
     on_switch=_start_afresh,
 )
 
 
-@DEVICE_INDICES.before(*startups.STARTUPS, by_release=True)
+@DEVICE_INDICES.before(*startups.STARTUPS)
 def note_startup(*_: Any, **__: Any) -> None:
     HAS_DEVICES.set(True)
 
@@ -56,13 +57,13 @@ def note_startup(*_: Any, **__: Any) -> None:
 
 def _note_result(operators: str, source: str, when: Trigger) -> None:
     DEVICE_INDICES.notes(
-        *aten(operators), by=bounds.note_result, shown=((source,),), when=when, outcome=Outcome.ON_DEVICE
+        *aten(operators), by=bounds.note_result, native_selectors=((source,),), when=when, outcome=Outcome.ON_DEVICE
     )
 
 
 def _note_write(operators: str, source: str) -> None:
     when = on_device("self") & has_bounds(source)
-    DEVICE_INDICES.notes(*aten(operators), by=bounds.note_write, shown=((source,), ("self",)), when=when)
+    DEVICE_INDICES.notes(*aten(operators), by=bounds.note_write, native_selectors=((source,), ("self",)), when=when)
 
 
 _note_result("to _to_copy type_as", "self", (takes("device", "dtype", "other") | nonempty(NOTED)) & has_bounds("self"))
@@ -76,7 +77,7 @@ _note_write("__setitem__", "value")
 DEVICE_INDICES.notes(
     *aten("arange"),
     by=bounds.note_progression,
-    shown=(("start", "end"), ("start",), ("step",)),
+    native_selectors=(("start", "end"), ("start",), ("step",)),
     when=given("device") | on_device("out"),
     outcome=Outcome.ON_DEVICE,
 )
@@ -87,7 +88,9 @@ _note_result("pad constant_pad_nd", "self", watched(NOTED, "self"))
 _note_result("cat concat concatenate stack hstack vstack", "tensors", watched(NOTED, "tensors"))
 
 # Handlers finish in reverse, so a write ends the old note before it makes a new one.
-DEVICE_INDICES.notes(EVERY_OPERATOR, by=bounds.forget_written, shown=((WRITTEN,),), when=watched(NOTED, WRITTEN))
+DEVICE_INDICES.notes(
+    EVERY_OPERATOR, by=bounds.forget_written, native_selectors=((WRITTEN,),), when=watched(NOTED, WRITTEN)
+)
 
 
 # Judging them
@@ -114,7 +117,7 @@ def _indexings(family: Family, call: Call) -> list[Indexing]:
     """A subclass that dispatches by itself, such as a sharded table, has its own idea of the range."""
     if not all(is_real(layers_of(tensor)[-1]) and not tensor.is_nested for tensor in call.tensors()):
         return []
-    with unobserved():
+    with no_modes_no_grad():
         return [each for each in family.indexings(call) if _holds_integers(each.values)]
 
 
@@ -124,7 +127,7 @@ def _holds_integers(values: object) -> bool:
 
 def _find_stray(indexing: Indexing) -> str | None:
     """This waits for the device."""
-    with unobserved():
+    with no_modes_no_grad():
         values = indexing.values
         once_each = [
             min(size, 1) if stride == 0 else size for size, stride in zip(values.shape, values.stride(), strict=True)
@@ -139,7 +142,7 @@ def _confirm(indexing: Indexing) -> None:
     if known is None or not any(map(indexing.is_stray, known.extremes)) or not can_scan(indexing.values):
         return
     if (fault := _find_stray(indexing)) is not None:
-        cause = places.spell(*known.moment)
+        cause = places.format_location(*known.moment)
         DEVICE_INDICES.report(fault, cause=cause, remedy=indexing.remedy, error=UnsafeIndexError)
     else:
         _cleared.add(_place())
@@ -148,13 +151,13 @@ def _confirm(indexing: Indexing) -> None:
 def _declare(family: Family) -> None:
     operators = aten(family.operators)
 
-    @DEVICE_INDICES.before(*operators, when=family.suspected, by_release=True)
+    @DEVICE_INDICES.before(*operators, when=family.suspected)
     def check_suspicion(call: Call, /) -> None:
         if _place() not in _cleared:
             for indexing in _indexings(family, call):
                 _confirm(indexing)
 
-    @DEVICE_INDICES.requires(*map(str, operators), reads_values=family.argument, when=NEVER, by_release=True)
+    @DEVICE_INDICES.requires(*map(str, operators), reads_values=family.argument, when=NEVER)
     def check_on_device(call: Call, /) -> Fault | None:
         """In the strict tier, as `device-values`."""
         for indexing in () if DEVICE_INDICES.has_objected() else _indexings(family, call):

@@ -6,7 +6,8 @@ import itertools
 from typing import Any
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR, Order
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import autograd, streams
 from safetensorops._compat.streams import Backend, Event, Stream, backend_of, key_of
 from safetensorops._compat.tensors import is_real, storage_of
@@ -144,7 +145,7 @@ _COPIED = watched_on_device(COPIED_TO.counts) | watched_on_device(COPIED_FROM.co
 _polls_due = itertools.cycle([False] * 7 + [True])
 
 
-@UNORDERED_COPY.before(EVERY_OPERATOR, when=_SWITCHED & _COPIED, goes_first=True)
+@UNORDERED_COPY.before(EVERY_OPERATOR, when=_SWITCHED & _COPIED, order=Order.FIRST)
 def order_after_copies(call: Call, /) -> None:
     if not CLOCKS.current_streams_follow_all():
         _order(UNORDERED_COPY, call, accesses(call))
@@ -213,7 +214,7 @@ _calls = itertools.count()
 _resting = Flag()
 
 
-@UNORDERED_KERNEL.before(*streams.SWITCHES, when=_resting.when_set, by_release=True)
+@UNORDERED_KERNEL.before(*streams.SWITCHES, when=_resting.when_set)
 def catch_up_with_kernels(*_: Any, **__: Any) -> None:
     if (stream := streams.current_stream()) is not None and LEDGER.may_ask() and not streams.is_capturing(stream):
         with tolerating(RuntimeError):
@@ -221,7 +222,7 @@ def catch_up_with_kernels(*_: Any, **__: Any) -> None:
     _resting.set(False)
 
 
-@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~_resting.when_set & MAY_ALLOCATE, goes_first=True)
+@UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~_resting.when_set & MAY_ALLOCATE, order=Order.FIRST)
 @UNORDERED_KERNEL.before(*LIKE_FACTORIES, when=~_resting.when_set & MODELLED_ON_DEVICE)
 def follow_kernel(call: Call, /) -> Followup | None:
     if not HOMES.switched and next(_calls) >= FOLLOWED_ON_ONE_STREAM:

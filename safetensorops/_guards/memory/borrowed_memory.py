@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import dlpack, layout, storages
@@ -15,7 +16,7 @@ from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.memory import lenders
 from safetensorops._hooks.flag import Flag
-from safetensorops._hooks.triggers import is_instance, lost_its_buffer, without_allocator
+from safetensorops._hooks.triggers import has_no_allocator, is_instance, lost_its_buffer
 from safetensorops._memory import entry_points
 from safetensorops._memory.geometry import bytes_needed
 from safetensorops._memory.watchlist import Watchlist
@@ -30,7 +31,8 @@ BORROWED_MEMORY = Rule(
     "from being cleared, resized or closed. Memory that is assigned to `.data` is pinned, so that its owner "
     "raises instead. A tensor made from a buffer is checked against that buffer at each use.",
     remedy=_REMEDY,
-    unsupported=layout.without_lenders,
+    needs=(lenders.LOANS,),
+    unsupported=layout.why_no_lenders,
 )
 
 BORROWED_MEMORY_PINNED = Rule(
@@ -40,7 +42,8 @@ BORROWED_MEMORY_PINNED = Rule(
     "then raises, even if the tensor would never have been used again.",
     remedy=_REMEDY,
     strict=True,
-    unsupported=lambda: storages.without_lasting_objects() or layout.without_lenders(),
+    needs=(lenders.LOANS,),
+    unsupported=lambda: storages.why_no_lasting_objects() or layout.why_no_lenders(),
 )
 
 REVERSED_IMPORT = Rule(
@@ -77,7 +80,7 @@ def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
 
 def _lost_loan(tensor: Tensor) -> lenders.Loan | None:
     storage = storage_of(tensor)
-    if storage is None or storages.is_resizable(storage) or layout.without_lenders() or not tensor.numel():
+    if storage is None or storages.is_resizable(storage) or layout.why_no_lenders() or not tensor.numel():
         return None
     loan = lenders.loan_of(storage)
     extent = None if loan is None else lenders.present_extent(loan.owner)
@@ -100,7 +103,7 @@ def _check_intact(tensors: list[Tensor]) -> None:
             return
 
 
-@BORROWED_MEMORY.before(entry_points.SET_DATA, when=without_allocator("value"), without_native=True)
+@BORROWED_MEMORY.before(entry_points.SET_DATA, when=has_no_allocator("value"), runs_on_fallback=True)
 def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
     if (storage := storage_of(value)) is not None and storage not in _pins:
         _check_intact([value])
@@ -112,9 +115,7 @@ def pin_from_the_start(result: Tensor, /, *_: Any, **__: Any) -> None:
     _pin(BORROWED_MEMORY_PINNED, result)
 
 
-# Handlers finish in reverse, so these note a loan before it is pinned.
 for _rule in (BORROWED_MEMORY, BORROWED_MEMORY_PINNED):
-    lenders.follow_for(_rule)
     lenders.forget_when_shared(_rule, _pins)
 
 

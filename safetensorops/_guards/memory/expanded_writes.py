@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR, Order
+from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
@@ -29,7 +30,9 @@ EXPANDED_WRITE = Rule(
 )
 
 
-@EXPANDED_WRITE.before(EVERY_OPERATOR, concerns=aliasing.may_vary, when=overlaps_itself(WRITTEN), goes_last=True)
+@EXPANDED_WRITE.before(
+    EVERY_OPERATOR, overload_filter=aliasing.may_vary, when=overlaps_itself(WRITTEN), order=Order.LAST
+)
 def compare_with_separate_elements(call: Call, /) -> None:
     written = sharing.operands(call, WRITTEN)
     shared = [each for each in written if each.overlaps_itself]
@@ -46,7 +49,7 @@ def compare_with_separate_elements(call: Call, /) -> None:
 
 
 def _sharing_matters(call: Call, written: list[Operand]) -> bool:
-    with tolerating(Exception), unobserved():  # if a trial fails, the call itself will
+    with tolerating(Exception), no_modes_no_grad():  # if a trial fails, the call itself will
         together = _try_on(call, written, [_twin(each.tensor) for each in written])
         apart = _try_on(call, written, [each.tensor.contiguous().clone() for each in written])
         return not all(map(_agree, together, apart))

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storages
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_functional, storage_of
 from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation, forbid_growth
 from safetensorops._hooks.core import log_base
-from safetensorops._hooks.triggers import OUT, not_resizable, watched, without_memory
+from safetensorops._hooks.triggers import OUT, has_no_memory, not_resizable, watched
 from safetensorops._memory import entry_points
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call
@@ -27,7 +28,7 @@ LIVE_EXPORT = Rule(
     "freeing the memory there, and neither kind stops share_memory_() or a multiprocessing queue. The guard "
     "exports an alias that keeps the storage, refuses to reallocate it, and keeps the old block when it is shared.",
     remedy="drop the export first, or export a clone()",
-    unsupported=storages.without_lasting_objects,
+    unsupported=storages.why_no_lasting_objects,
 )
 
 FUNCTIONAL_NUMPY = Rule(
@@ -68,12 +69,12 @@ def _live_exports(storage: UntypedStorage) -> list[_Export]:
     return live
 
 
-@LIVE_EXPORT.before(*entry_points.DLPACK_EXPORTS, by_release=True)
+@LIVE_EXPORT.before(*entry_points.DLPACK_EXPORTS)
 def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | None:
     """The capsule keeps a tensor alive, but that tensor can be pointed at other memory."""
     if storage_of(tensor) is None:
         return None
-    with unobserved():
+    with no_modes_no_grad():
         alias = tensor.detach()
     _track(alias, causes.here())
     return Followup(args=(alias, *args))
@@ -86,7 +87,7 @@ LIVE_EXPORT.notes(entry_points.NUMPY, by=partial(log_base, _array_aliases))
 @before_reallocation(LIVE_EXPORT, partial(watched, _exported.addresses))
 def check_reallocation(request: Reallocation) -> None:
     if request.storage.resizable() and _live_exports(request.storage):
-        _object(request.storage, f"reallocating {request.storage.nbytes()} bytes as {request.nbytes}")
+        _report(request.storage, f"reallocating {request.storage.nbytes()} bytes as {request.nbytes}")
 
 
 @LIVE_EXPORT.before(EVERY_OPERATOR, when=watched(_exported.addresses, OUT))
@@ -96,11 +97,11 @@ def check_out(call: Call, /) -> Followup | None:
     return forbid_growth(
         call.outs,
         lambda storage: bool(_live_exports(storage)),
-        lambda storage: _object(storage, f"growing the {storage.nbytes()} bytes of out="),
+        lambda storage: _report(storage, f"growing the {storage.nbytes()} bytes of out="),
     )
 
 
-def _object(storage: UntypedStorage, action: str) -> None:
+def _report(storage: UntypedStorage, action: str) -> None:
     places = [export.place for export in _live_exports(storage)]
     LIVE_EXPORT.report(f"{action} would free memory that an export still uses", cause=next(filter(None, places), None))
 
@@ -115,7 +116,7 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
         return
     old_block = storages.move_to_copy(storage)
     if old_block is None:
-        _object(storage, "moving to shared memory")
+        _report(storage, "moving to shared memory")
         return
     for alias in filter(lambda alias: alias is not None, (export.alias() for export in exports)):
         vars(alias)["exported_memory"] = old_block  # it goes when the export does
@@ -123,11 +124,11 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     LIVE_EXPORT.repaired(
         f"{storage.nbytes()} bytes move to shared memory; an export keeps the old ones and no longer sees the tensor",
         cause=exports[0].place,
-        remedy="share the tensor first and export it afterwards",
+        remedy="share the tensor first and export it after_check",
     )
 
 
-@FUNCTIONAL_NUMPY.before(entry_points.NUMPY, when=without_memory("tensor"))
+@FUNCTIONAL_NUMPY.before(entry_points.NUMPY, when=has_no_memory("tensor"))
 def check_functional(tensor: Tensor, /, **_: Any) -> None:
     if type(tensor) is Tensor and is_functional(tensor) and tensor.is_cpu and tensor.numel() > 0:
         FUNCTIONAL_NUMPY.report(f"a functional tensor of size {tuple(tensor.shape)} has no memory to show")

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR, Operator
+from safetensorops._checking.rule import Rule, Tracker
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.reallocation import predicted_shapes
@@ -25,6 +26,8 @@ from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call
 from safetensorops._operators.integers import as_integer
 
+SHRINKING = Tracker("shrinking")
+
 FREED_STORAGE = Rule(
     "freed-storage",
     summary="A tensor is used after its storage was freed, or was left too short for it.",
@@ -32,35 +35,36 @@ FREED_STORAGE = Rule(
     "elements instead of bytes, they keep their shapes and read or write beyond their memory, and a "
     "checkpoint of them lacks the data. Metadata, views and regrowth stay allowed.",
     remedy="regrow the storage to its full size, in bytes, and refill it before the tensor is used",
+    needs=(SHRINKING,),
 )
 
 SHRUNK: Watchlist[str | None] = Watchlist()
 """Each storage that has ever shrunk, with the line at which it first did."""
 
 
-def watch_shrinking_for(rule: Rule) -> None:
-    # Only the first time runs Python. The core notes the line of each later one.
-    is_new = ~watched(SHRUNK.addresses, "storage")
-    rule.before(entry_points.STORAGE_RESIZE, when=shrinks("storage", "nbytes") & is_new)(_watch)
-    rule.notes(
-        entry_points.STORAGE_RESIZE,
-        by=causes.note_origin,
-        when=shrinks("storage", "nbytes"),
-        signature=("storage", "nbytes"),
-    )
-
-    @rule.before(Operator(entry_points.COMPILED_RESIZE), when=~watched(SHRUNK.addresses, "variable"), by_release=True)
-    def watch_compiled(variable: Tensor, new_size: Any) -> None:
-        _watch(storage_of(variable), new_size)
+# Only the first time runs Python. The core notes the line of each later one.
+SHRINKING.notes(
+    entry_points.STORAGE_RESIZE,
+    by=causes.note_origin,
+    when=shrinks("storage", "nbytes"),
+    signature=("storage", "nbytes"),
+)
 
 
+@SHRINKING.before(Operator(entry_points.COMPILED_RESIZE), when=~watched(SHRUNK.addresses, "variable"))
+def watch_compiled(variable: Tensor, new_size: Any) -> None:
+    _watch(storage_of(variable), new_size)
+
+
+@SHRINKING.before(
+    entry_points.STORAGE_RESIZE, when=shrinks("storage", "nbytes") & ~watched(SHRUNK.addresses, "storage")
+)
 def _watch(storage: UntypedStorage | None, nbytes: Any, /) -> None:
     asked = as_integer(nbytes)
     if storage is not None and asked is not None and 0 <= asked < storage.nbytes() and storage.device.type != "meta":
         SHRUNK.put(storage, causes.here())
 
 
-watch_shrinking_for(FREED_STORAGE)
 follow_into_scripts(FREED_STORAGE, watched(SHRUNK.addresses) & overruns())
 
 
@@ -73,7 +77,7 @@ def is_short(tensor: Tensor) -> bool:
     return storage is not None and storage in SHRUNK and bytes_needed(tensor) > storage.nbytes()
 
 
-def object_to_short(rule: Rule, tensors: Iterable[Tensor]) -> None:
+def report_short(rule: Rule, tensors: Iterable[Tensor]) -> None:
     if (tensor := next(filter(is_short, tensors), None)) is not None:
         storage = tensor.untyped_storage()
         state = f"has been resized to {storage.nbytes()} bytes" if storage.nbytes() else "has been freed"
@@ -88,19 +92,19 @@ def check_operands(call: Call, /) -> None:
     regrown: set[int] = set()  # torch gives new memory to an `out` whose shape it changes
     if any(map(is_short, call.outs)) and (shapes := predicted_shapes(call)) is not None:
         regrown = {id(out) for out, shape in zip(call.outs, shapes, strict=True) if out.shape != shape}
-    object_to_short(FREED_STORAGE, call.reads + [tensor for tensor in call.writes if id(tensor) not in regrown])
+    report_short(FREED_STORAGE, call.reads + [tensor for tensor in call.writes if id(tensor) not in regrown])
 
 
 @FREED_STORAGE.before(*entry_points.EXPORTS, when=watched(SHRUNK.addresses, "tensor") & overruns("tensor"))
 def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
-    object_to_short(FREED_STORAGE, [tensor])
+    report_short(FREED_STORAGE, [tensor])
 
 
 @FREED_STORAGE.before(entry_points.SAVE, when=nonempty(SHRUNK.addresses))
 def check_checkpoint(*_: Any, **__: Any) -> None:
     # Pickling would object too, but only once the previous checkpoint had been truncated.
     if FREED_STORAGE.refuses():
-        object_to_short(FREED_STORAGE, _tensors_sure_to_be_pickled(entry_points.object_being_saved()))
+        report_short(FREED_STORAGE, _tensors_sure_to_be_pickled(entry_points.object_being_saved()))
 
 
 _PLAINLY_PICKLED = (dict, OrderedDict, defaultdict, list, tuple, torch.nn.Module, Tensor, torch.nn.Parameter)

@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.rule import EVERY_OPERATOR, Operator, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR, Operator
+from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd, storage_flags, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.freed_storage import (
     FREED_STORAGE,
+    SHRINKING,
     SHRUNK,
     is_short,
-    object_to_short,
-    watch_shrinking_for,
+    report_short,
     where_shrunk,
 )
 from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, watched
@@ -42,11 +43,10 @@ FREED_STORAGE_DEEP = Rule(
     "touches them. Where a storage cannot be marked, it looks at each tensor that backward is about to use.",
     remedy=FREED_STORAGE.remedy,
     strict=True,
-    unsupported=storages.without_lasting_objects,
+    needs=(SHRINKING,),
+    unsupported=storages.why_no_lasting_objects,
     on_switch=_lift_all_marks,
 )
-
-watch_shrinking_for(FREED_STORAGE_DEEP)
 
 
 def _lift(storage: UntypedStorage) -> None:
@@ -63,11 +63,11 @@ def _mark_if_freed(storage: UntypedStorage) -> None:
 @FREED_STORAGE_DEEP.before(entry_points.STORAGE_RESIZE)
 def follow_resize(storage: UntypedStorage | None, nbytes: Any, /) -> None:
     if storage is not None:
-        _hooks.at_end(partial(_settle, storage, storage.nbytes()))
+        _hooks.on_call_exit(partial(_settle, storage, storage.nbytes()))
         _lift(storage)
 
 
-@FREED_STORAGE_DEEP.before(Operator(entry_points.COMPILED_RESIZE), by_release=True)
+@FREED_STORAGE_DEEP.before(Operator(entry_points.COMPILED_RESIZE))
 def follow_compiled_resize(variable: Tensor, new_size: Any) -> None:
     follow_resize(storage_of(variable), new_size)
 
@@ -85,27 +85,27 @@ def lift_marks_unless_data_is_needed(call: Call, /) -> None:
         lift_marks_for_harmless_call(*call.args, **call.kwargs)
 
 
-@FREED_STORAGE_DEEP.before(*entry_points.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT), by_release=True)
+@FREED_STORAGE_DEEP.before(*entry_points.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT))
 def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> None:
     """A mark would also stop data_ptr(), set_, regrowth and the use of empty views, all of which are sound."""
     values = [*args, *kwargs.values()]
     for storage in (*map(storage_of, tensors_in(values)), *map(storages.untyped, values)):
         if storage is not None and storage in _marked:
-            _hooks.at_end(partial(_mark_if_freed, storage))
+            _hooks.on_call_exit(partial(_mark_if_freed, storage))
             _lift(storage)
 
 
 @FREED_STORAGE_DEEP.before(autograd.RUN_BACKWARD, when=nonempty(_unmarkable.addresses))
 def check_during_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
-    check = FREED_STORAGE_DEEP.deferred(lambda node: object_to_short(FREED_STORAGE_DEEP, autograd.saved_by(node)))
-    autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.at_end)
+    check = FREED_STORAGE_DEEP.as_callback(lambda node: report_short(FREED_STORAGE_DEEP, autograd.saved_by(node)))
+    autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.on_call_exit)
 
 
 @FREED_STORAGE_DEEP.failed(autograd.RUN_BACKWARD, when=nonempty(_marked.addresses))
 def explain_mark_in_backward(error: BaseException, _: Any, tensors: Any, /, *__: Any, **___: Any) -> None:
     if storage_flags.is_mark_error(error):
         saved = (tensor for node in autograd.nodes_behind(tensors) for tensor in autograd.saved_by(node))
-        object_to_short(FREED_STORAGE_DEEP, saved)
+        report_short(FREED_STORAGE_DEEP, saved)
         explain_mark(error)
 
 

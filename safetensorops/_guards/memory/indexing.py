@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.scanning import can_scan
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._operators import corrections
 
@@ -49,7 +49,7 @@ def _widened(index: Any) -> Iterator[Any]:
 
 def reach(tensor: Tensor, index: Any) -> Tensor | None:
     """The view that results if each advanced index takes all that it could. None if torch will reject the index."""
-    with tolerating(IndexError, TypeError, ValueError, RuntimeError), unobserved():
+    with tolerating(IndexError, TypeError, ValueError, RuntimeError), no_modes_no_grad():
         view = torch.Tensor.__getitem__(tensor, tuple(_widened(index)))
         return tensor if view.shape == tensor.shape and not makes_view(index) else view  # torch compares identities
     return None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.rule import GuardSet, Tracker
 from safetensorops._compat import dlpack, layout
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
@@ -42,21 +42,22 @@ noted: Watchlist[Loan] = Watchlist()
 """The loans that the storage cannot tell of: those through DLPack, and from a memoryview, which may be released."""
 
 
-def follow_for(rule: Rule) -> None:
-    """Have `loan_of` answer for all loans while this rule is on."""
-    rule.after(dlpack.IMPORT, without_native=True)(_note_import)
-    rule.after(*BUFFER_BORROWERS, when=is_instance(ANY_ARGUMENT, memoryview), without_native=True)(_note_view)
-    forget_when_shared(rule, noted)
+LOANS = Tracker("loans")
+"""Has `loan_of` answer for all loans."""
 
 
-def forget_when_shared(rule: Rule, notes: Watchlist[Any]) -> None:
+def forget_when_shared(owner: GuardSet, notes: Watchlist[Any]) -> None:
     """Sharing copies the memory, and so ends the loan."""
 
-    @rule.after(*entry_points.SHARING, when=watched(notes.addresses, "storage"), without_native=True)
+    @owner.after(*entry_points.SHARING, when=watched(notes.addresses, "storage"), runs_on_fallback=True)
     def forget(_: Any, storage: UntypedStorage, /, *__: Any) -> None:
         notes.discard(storage)
 
 
+forget_when_shared(LOANS, noted)
+
+
+@LOANS.after(dlpack.IMPORT, runs_on_fallback=True)
 def _note_import(result: Tensor, /, *_: Any, **__: Any) -> None:
     producer = dlpack.producer()
     if (storage := storage_of(result)) is not None and not isinstance(producer, (Tensor, type(None))):
@@ -66,6 +67,7 @@ def _note_import(result: Tensor, /, *_: Any, **__: Any) -> None:
             noted.put(storage, Loan(owner, type(producer).__name__, is_read_only(producer), causes.here()))
 
 
+@LOANS.after(*BUFFER_BORROWERS, when=is_instance(ANY_ARGUMENT, memoryview), runs_on_fallback=True)
 def _note_view(result: Tensor, /, *_: Any, **__: Any) -> None:
     if (storage := storage_of(result)) is not None and isinstance(view := layout.lender_of(storage), memoryview):
         noted.put(storage, Loan(_owner_of(view), "memoryview", view.readonly, causes.here()))

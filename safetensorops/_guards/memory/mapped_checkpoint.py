@@ -16,7 +16,8 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Rule
 from safetensorops._compat import storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
@@ -102,7 +103,7 @@ def before_truncate(path: Any, length: int) -> None:
         _protect(path, length)
 
 
-@MAPPED_CHECKPOINT.before(*file_writers.WRITERS, by_release=True)
+@MAPPED_CHECKPOINT.before(*file_writers.WRITERS)
 def before_native_write(_: Any, /, filename: Any = None, *__: Any, file_name: Any = None, **___: Any) -> None:
     if isinstance(path := file_name or filename, (str, bytes)):
         mappings.forget()  # a save can afford to ask the system, which also knows other libraries' mappings
@@ -110,7 +111,7 @@ def before_native_write(_: Any, /, filename: Any = None, *__: Any, file_name: An
 
 
 def _audited(operation: str, check: Callable[..., None]) -> Callable[..., None]:
-    return _hooks.call_as(operation, MAPPED_CHECKPOINT.deferred, check)  # type: ignore[no-any-return]
+    return _hooks.call_as(operation, MAPPED_CHECKPOINT.as_callback, check)  # type: ignore[no-any-return]
 
 
 _LISTENERS = (
@@ -189,7 +190,7 @@ def before_use(call: Call, /) -> None:
         before_export(tensor)
 
 
-@MAPPED_CHECKPOINT.before(*entry_points.EXPORTS, when=watched(_rescued.addresses, "tensor"), by_release=True)
+@MAPPED_CHECKPOINT.before(*entry_points.EXPORTS, when=watched(_rescued.addresses, "tensor"))
 def before_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
     _tell_of(storage_of(tensor))
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import PASS_UNCACHED, Rule
 from safetensorops._compat import storages
 from safetensorops._compat.tensors import base_of, storage_of, view_count
 from safetensorops._guards.memory.reallocation import on_the_same_storage, predicted_shapes
@@ -50,7 +51,7 @@ def check_what_was_written(call: Call, snapshot: list[Any], /) -> None:
 _MAY_SPILL = has_elements(OUT) & (leaves_room(OUT) | not_contiguous(OUT) | may_overlap(OUT, READ))
 
 
-@OUT_SPILL_EARLY.before(EVERY_OPERATOR, when=_MAY_SPILL, remembers=True)
+@OUT_SPILL_EARLY.before(EVERY_OPERATOR, when=_MAY_SPILL, cache_by_signature=True)
 def check_what_will_be_written(call: Call, /) -> object:
     outs, shapes = call.outs, predicted_shapes(call)
     if shapes is None or [out.shape for out in outs] == shapes:
@@ -62,7 +63,7 @@ def check_what_will_be_written(call: Call, /) -> object:
             coming = Geometry.contiguous(shape, now.offset)
             if (harm := _harm(tensor, storage, now, coming, storage.nbytes(), operands)) is not None:
                 OUT_SPILL_EARLY.report(f"out= would be resized from {now.sizes} to {coming.sizes} {harm}")
-    return ASK_AGAIN
+    return PASS_UNCACHED
 
 
 class _Operands(dict[int, list[Tensor]]):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
-from safetensorops._compat.switches import unobserved
+from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
+from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import indexing, sharing
 from safetensorops._guards.memory.sharing import Operand
@@ -59,13 +60,13 @@ def _is_any_other(schema: Schema) -> bool:
     return aliasing.may_misread(schema) and not aliasing.is_elementwise(schema) and schema.operator != indexing.SETITEM
 
 
-_OPTIONS: dict[str, Any] = {"remembers": True, "goes_last": True}
+_OPTIONS: dict[str, Any] = {"cache_by_signature": True, "order": Order.LAST}
 
 
 @OVERLAPPING_WRITE.before(
-    EVERY_OPERATOR, concerns=_is_elementwise, when=may_overlap(WRITTEN, READ, unless_same=True), **_OPTIONS
+    EVERY_OPERATOR, overload_filter=_is_elementwise, when=may_overlap(WRITTEN, READ, unless_same=True), **_OPTIONS
 )
-@OVERLAPPING_WRITE.before(EVERY_OPERATOR, concerns=_is_any_other, when=may_overlap(WRITTEN, READ), **_OPTIONS)
+@OVERLAPPING_WRITE.before(EVERY_OPERATOR, overload_filter=_is_any_other, when=may_overlap(WRITTEN, READ), **_OPTIONS)
 def separate_operands(call: Call, /) -> object:
     sure = set(map(id, call.writes))
     written = [each for each in sharing.operands(call, WRITTEN) if id(each.tensor) in sure]
@@ -75,11 +76,11 @@ def separate_operands(call: Call, /) -> object:
 @OVERLAPPING_WRITE.before(*aten("__setitem__"), when=selection_may_overlap("self", "index", "value"), **_OPTIONS)
 def separate_assigned_value(call: Call, /, self: Tensor, index: Any) -> object:
     if not is_in_memory(self) or (target := indexing.reach(self, index)) is None:
-        return ASK_AGAIN
+        return PASS_UNCACHED
     read = [each for each in sharing.operands(call, READ) if each.name == "value" or each.tensor.dim() > 0]
     operator = "aten::copy_" if indexing.makes_view(index) else "aten::index_put_"
     answer = _separate(call, operator, [Operand.of("self[index]", None, target, is_written=True), *read])
-    return ASK_AGAIN if answer is None and indexing.depends_on_values(index) else answer
+    return PASS_UNCACHED if answer is None and indexing.depends_on_values(index) else answer
 
 
 def _separate(call: Call, operator: str, operands: list[Operand]) -> object:
@@ -90,7 +91,7 @@ def _separate(call: Call, operator: str, operands: list[Operand]) -> object:
             continue
         is_aligned = written.position in (None, read.position) and sharing.are_aligned(written, read)
         if _is_refused_by_torch(call, operator, written, read, is_aligned):
-            return ASK_AGAIN
+            return PASS_UNCACHED
         if not _is_harmless(call, operator, written, read, is_aligned):
             harm = _Harm.IF_CHANGED if overlap is None or aliasing.is_indexed(operator) else _Harm.SURE
             if harm is _Harm.SURE and is_aligned and not aliasing.spoils_own_output(operator, read.name):
@@ -141,7 +142,7 @@ def _with_copies(call: Call, clashes: Iterable[tuple[_Harm, Operand, Operand]]) 
 
 def _has_changed(tensor: Tensor, copy: Tensor) -> bool:
     """False on a device, where finding out would mean a wait."""
-    with tolerating(RuntimeError), unobserved():  # not every dtype can be compared
+    with tolerating(RuntimeError), no_modes_no_grad():  # not every dtype can be compared
         return tensor.is_cpu and not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True)
     return False
 
@@ -154,22 +155,24 @@ def _has_several_results(schema: Schema) -> bool:
     return len(outs) > 1 or any(each.type.startswith("List") for each in outs)
 
 
-@OVERLAPPING_RESULTS.before(EVERY_OPERATOR, concerns=_has_several_results, when=may_overlap(OUT), remembers=True)
+@OVERLAPPING_RESULTS.before(
+    EVERY_OPERATOR, overload_filter=_has_several_results, when=may_overlap(OUT), cache_by_signature=True
+)
 def keep_results_apart(call: Call, /) -> object:
     outs = sharing.operands(call, OUT)
-    if _object_to_overlap(outs, ""):
-        return ASK_AGAIN
+    if _report_overlap(outs, ""):
+        return PASS_UNCACHED
     if len(set(map(id, call.outs))) == len(call.outs):
         return None
 
     def look_again(_: object) -> None:
-        _object_to_overlap(sharing.operands(call, OUT), "; the write has happened")
+        _report_overlap(sharing.operands(call, OUT), "; the write has happened")
 
     # One empty tensor may stand for all the results that were not asked for, and then it stays empty.
     return Followup(after=look_again)
 
 
-def _object_to_overlap(outs: list[Operand], remark: str) -> bool:
+def _report_overlap(outs: list[Operand], remark: str) -> bool:
     for first, second in sharing.neighbours(outs):
         if first.region.overlaps(second.region):
             OVERLAPPING_RESULTS.report(f"the results `{first}` and `{second}` share memory{remark}")

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule, aten
-from safetensorops._compat.switches import unobserved
+from safetensorops._checking.guards import aten
+from safetensorops._checking.rule import Rule
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory.reallocation import SET, sizes_asked
@@ -43,12 +44,12 @@ def _parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-@PARTIAL_ASSIGNMENT.before(entry_points.SET_DATA, when=unstrided("tensor"), without_native=True)
+@PARTIAL_ASSIGNMENT.before(entry_points.SET_DATA, when=unstrided("tensor"), runs_on_fallback=True)
 def check_compressed_assignment(tensor: Tensor, value: Any, /) -> None:
     if not (is_real(tensor) and is_real(value) and tensor.layout in _COMPRESSED and value.layout in _COMPRESSED):
         return
     is_whole = True
-    with tolerating(RuntimeError), unobserved():
+    with tolerating(RuntimeError), no_modes_no_grad():
         trial = tensor.detach()  # some releases may do it properly
         trial.data = value
         is_whole = trial.layout == value.layout and all(map(_is_same, _parts(trial), _parts(value)))
@@ -62,7 +63,7 @@ def _is_same(kept: Tensor, wanted: Tensor) -> bool:
     return kept.data_ptr() == wanted.data_ptr() or (kept.is_cpu and torch.equal(kept, wanted))
 
 
-@PARTIAL_ASSIGNMENT.before(*SET, when=other_kind("self", "source"), without_native=True)
+@PARTIAL_ASSIGNMENT.before(*SET, when=other_kind("self", "source"), runs_on_fallback=True)
 def check_set(input: Tensor, source: Any, size: Any = None) -> None:
     if storage_of(source) is None or storage_of(input) is None or source.numel() == 0:
         return
@@ -88,7 +89,7 @@ def check_sparse_resize(call: Call, /) -> None:
     rows = sizes[-2]
     if tensor.dim() != 2 or not tensor.is_cpu or not 0 <= rows < tensor.shape[0]:
         return
-    with unobserved():
+    with no_modes_no_grad():
         pointers, indices, values = _parts(tensor)
         kept = -(-rows // (values.shape[1] if values.dim() == 3 else 1))  # in blocks
         if tensor.layout == torch.sparse_csr:  # torch keeps no more entries than the new size has places

@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import EVERY_OPERATOR, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Rule
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import layout
 from safetensorops._compat.tensors import storage_of
@@ -22,7 +23,8 @@ READ_ONLY_MAPPING = Rule(
     explanation="Torch has no read-only tensors. An in-place op on a data set that was opened with "
     "mmap_mode='r' hits a protected page and crashes the process.",
     remedy=_REMEDY,
-    unsupported=layout.without_lenders,
+    needs=(lenders.LOANS,),
+    unsupported=layout.why_no_lenders,
 )
 
 READ_ONLY_BUFFER = Rule(
@@ -31,7 +33,8 @@ READ_ONLY_BUFFER = Rule(
     explanation="The write succeeds and changes an object that the rest of the program takes to be immutable. "
     "Many programs get away with it, so this is a strict rule.",
     remedy=_REMEDY,
-    unsupported=layout.without_lenders,
+    needs=(lenders.LOANS,),
+    unsupported=layout.why_no_lenders,
     strict=True,
 )
 
@@ -39,7 +42,6 @@ READ_ONLY_BUFFER = Rule(
 def _declare(rule: Rule, *, protected: bool) -> None:
     """Both rules work alike. They differ in whether the pages themselves are protected."""
     owner = mmap.mmap if protected else None
-    lenders.follow_for(rule)
     follow_into_scripts(
         rule, borrowed_read_only(ANY_ARGUMENT, owner=owner) | watched(lenders.noted.addresses, ANY_ARGUMENT)
     )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.rule import Check, Followup, Operator, Rule, aten
+from safetensorops._checking.guards import Operator, aten
+from safetensorops._checking.rule import Followup, Function, Rule
 from safetensorops._compat import prediction, storage_flags, storages
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.triggers import MUTATED, Trigger
@@ -41,7 +42,7 @@ def before_reallocation(
     `when(*arguments)` makes the trigger, given the arguments that hold the storage.
     """
 
-    def declare(check: Check) -> Check:
+    def declare(check: Function) -> Function:
         holders: tuple[Argument, ...] = MUTATED, "source"
 
         @rule.before(*RESIZES, *SET, when=when(*holders), **options)
@@ -56,7 +57,7 @@ def before_reallocation(
             if storage is not None and (asked := as_integer(nbytes)) is not None:
                 check(Reallocation(storage, asked))
 
-        native_only = options | {"without_native": False, "by_release": True}
+        native_only: dict[str, Any] = options | {"runs_on_fallback": False}
 
         @rule.before(Operator(entry_points.COMPILED_RESIZE), when=when("variable"), **native_only)
         def check_compiled(variable: Tensor, new_size: Any) -> None:
@@ -95,7 +96,7 @@ def sizes_asked(call: Call) -> tuple[int, ...] | None:
 
 
 def forbid_growth(
-    outs: list[Tensor], must_stay: Callable[[UntypedStorage], bool], object_to: Callable[[UntypedStorage], None]
+    outs: list[Tensor], must_stay: Callable[[UntypedStorage], bool], report: Callable[[UntypedStorage], None]
 ) -> Followup | None:
     """Have torch raise, rather than reallocate an `out=` whose memory must stay where it is.
 
@@ -104,13 +105,13 @@ def forbid_growth(
     frozen = []
     for tensor in outs if storage_flags.can_freeze() else ():
         if (storage := storage_of(tensor)) is not None and storage.resizable() and must_stay(storage):
-            _hooks.at_end(partial(storage_flags.set_resizable, storage, True))
+            _hooks.on_call_exit(partial(storage_flags.set_resizable, storage, True))
             storage_flags.set_resizable(storage, False)
             frozen.append((tensor, storage))
 
     def explain(error: BaseException) -> None:
         if "not resizable" in str(error):
-            object_to(next((s for tensor, s in frozen if bytes_needed(tensor) > s.nbytes()), frozen[0][1]))
+            report(next((s for tensor, s in frozen if bytes_needed(tensor) > s.nbytes()), frozen[0][1]))
 
     return Followup(failed=explain) if frozen else None
 
@@ -133,7 +134,7 @@ def on_the_same_storage(snapshot: list[Any]) -> Iterator[Former]:
 
 def predicted_shapes(call: Call) -> list[Size] | None:
     """The shapes that the call will give its `outs`; None if they depend on values. This takes about 100 µs."""
-    with tolerating(Exception), unobserved():  # meta kernels fail in every way there is
+    with tolerating(Exception), no_modes_no_grad():  # meta kernels fail in every way there is
         outs = call.schema.having(Role.OUT)
         twins = {
             name: prediction.on_meta(call[name], emptied=name in outs)

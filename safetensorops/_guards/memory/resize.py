@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule, aten
+from safetensorops._checking.guards import EVERY_OPERATOR, aten
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storage_flags, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeOperationError
@@ -26,11 +27,11 @@ from safetensorops._hooks.handlers import Outcome
 from safetensorops._hooks.triggers import (
     OUT,
     given,
+    has_no_allocator,
     not_resizable,
     outside,
     overruns,
     product_outside,
-    without_allocator,
 )
 from safetensorops._memory.geometry import Geometry, bytes_needed
 from safetensorops._operators.call import Call
@@ -69,8 +70,8 @@ SHARED_GROWTH = Rule(
 _ODD_VIEW = product_outside("size", 0, 1 << 31) | outside("stride", 0, 1 << 27) | outside("storage_offset", 0, 1 << 56)
 
 
-@INVALID_SIZE.before(*aten("resize_"), when=product_outside("size", 0, 1 << 56), without_native=True)
-@INVALID_SIZE.before(*SET, when=_ODD_VIEW, without_native=True)
+@INVALID_SIZE.before(*aten("resize_"), when=product_outside("size", 0, 1 << 56), runs_on_fallback=True)
+@INVALID_SIZE.before(*SET, when=_ODD_VIEW, runs_on_fallback=True)
 def check_geometry(call: Call, /) -> None:
     asked, itemsize = geometry_asked(call), call["self"].element_size()
     if asked is None or any(abs(value) > INT64_MAX for value in asked.sizes):
@@ -86,14 +87,14 @@ def check_geometry(call: Call, /) -> None:
 # shared-growth
 
 
-@before_reallocation(SHARED_GROWTH, without_allocator, without_native=True)
+@before_reallocation(SHARED_GROWTH, has_no_allocator, runs_on_fallback=True)
 def check_shared_growth(request: Reallocation) -> None:
     # Freeing needs no allocator, but every other size does, even a smaller one.
     if request.nbytes > 0 and storages.crashes_if_grown(request.storage):
         SHARED_GROWTH.report(f"shared memory of {request.storage.nbytes()} bytes cannot become {request.nbytes} bytes")
 
 
-@SHARED_GROWTH.before(EVERY_OPERATOR, when=without_allocator(OUT))
+@SHARED_GROWTH.before(EVERY_OPERATOR, when=has_no_allocator(OUT))
 def check_shared_out(call: Call, /) -> Followup | None:
     return forbid_growth(
         call.outs,
@@ -119,19 +120,19 @@ def restore_outs(call: Call, error: BaseException, snapshot: list[Any], /) -> No
                 )
 
 
-@FAILED_RESIZE.failed(*RESIZES, *SET, outcome=Outcome.RESHAPED, without_native=True)
+@FAILED_RESIZE.failed(*RESIZES, *SET, outcome=Outcome.RESHAPED, runs_on_fallback=True)
 def restore_resized(snapshot: list[Any], /) -> None:
     for former in on_the_same_storage(snapshot):
         _restore(former)
 
 
-@FAILED_RESIZE.after(*RESIZES, outcome=Outcome.OVERRUNS, without_native=True)
+@FAILED_RESIZE.after(*RESIZES, outcome=Outcome.OVERRUNS, runs_on_fallback=True)
 def supply_after_resize(snapshot: list[Any], /) -> None:
     for former in on_the_same_storage(snapshot):
         _supply_memory(former.tensor, former)
 
 
-@FAILED_RESIZE.after(*SET, outcome=Outcome.OVERRUNS, without_native=True)
+@FAILED_RESIZE.after(*SET, outcome=Outcome.OVERRUNS, runs_on_fallback=True)
 def supply_after_set(self: Tensor, former: Former | None = None) -> None:
     # Sharded training points tensors at a freed storage that it will refill.
     if (storage := storage_of(self)) is not None and storage.nbytes() > 0:
@@ -139,7 +140,7 @@ def supply_after_set(self: Tensor, former: Former | None = None) -> None:
 
 
 @FAILED_RESIZE.before(
-    *SET, when=_ODD_VIEW | overruns("source") | (given("size") & not_resizable("source")), without_native=True
+    *SET, when=_ODD_VIEW | overruns("source") | (given("size") & not_resizable("source")), runs_on_fallback=True
 )
 def keep_former_storage(self: Tensor) -> Followup | None:
     """These calls may fail after they have let go of it."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._system import raw_memory
 
@@ -71,7 +71,7 @@ def _values(dtype: torch.dtype, is_long: bool) -> bytes | None:
         values = [chance.randrange(129, 256, 2) / 16384 for _ in range(2 * _ROW)]
     else:  # 0 and 1 are valid as indices
         values = [chance.randrange(2) if is_long else chance.randrange(65, 128) for _ in range(2 * _ROW)]
-    with tolerating(RuntimeError, TypeError), unobserved():
+    with tolerating(RuntimeError, TypeError), no_modes_no_grad():
         rows = torch.tensor(values, dtype=torch.float32, device="cpu").to(dtype)
         return raw_memory.read(rows.data_ptr(), rows.numel() * rows.element_size())
     return None

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.containment import afterwards
-from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Instead, Rule, aten
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._checking.containment import after_check
+from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
+from safetensorops._checking.rule import PASS_UNCACHED, Followup, Instead, Rule
+from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import is_channels_last
 from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.sharing import Operand
@@ -30,7 +31,11 @@ STRIDED_OUTPUT = Rule(
 
 
 @STRIDED_OUTPUT.before(
-    EVERY_OPERATOR, concerns=aliasing.may_ignore_strides, when=not_contiguous(OUT), remembers=True, goes_last=True
+    EVERY_OPERATOR,
+    overload_filter=aliasing.may_ignore_strides,
+    when=not_contiguous(OUT),
+    cache_by_signature=True,
+    order=Order.LAST,
 )
 def write_contiguously(call: Call, /) -> object:
     written = sharing.operands(call, OUT)
@@ -40,14 +45,14 @@ def write_contiguously(call: Call, /) -> object:
     read = sharing.operands(call, READ)
     everyone = written + read
     if any(one.region.overlaps(other.region) for one, other in sharing.neighbours(everyone) if not other.is_written):
-        return ASK_AGAIN  # `overlapping-write` has left it to torch, which allows it or refuses it
+        return PASS_UNCACHED  # `overlapping-write` has left it to torch, which allows it or refuses it
     # A copy, since a kernel may leave some of its output as it is.
     staged = [(each, each.tensor.contiguous()) for each in strided]
     # Some kernels lay out their result as the input is.
     inputs = [(each, each.tensor.contiguous()) for each in read if is_channels_last(each.tensor)]
 
     def finish(result: object) -> Instead:
-        afterwards(partial(_copy_back, staged))
+        after_check(partial(_copy_back, staged))
         if aliasing.ignores_strides(call.operator) and (first := strided[0]).tensor.is_cpu:
             STRIDED_OUTPUT.repaired(
                 f"`{first}` has the shape {tuple(first.tensor.shape)} and the strides {first.tensor.stride()}, "
@@ -66,7 +71,7 @@ def fill_forgotten_output(self: Tensor, s: Any, dim: Any, norm: str | None, out:
 
     def finish(_: object) -> None:
         target = Operand.of("out", None, out, is_written=True)
-        afterwards(partial(_copy_back, [(target, torch.fft.ihfftn(self, s, dim, norm))]))
+        after_check(partial(_copy_back, [(target, torch.fft.ihfftn(self, s, dim, norm))]))
         STRIDED_OUTPUT.repaired("`out` would have been left as it was, so the result was copied there")
 
     return Followup(after=finish)
@@ -74,7 +79,7 @@ def fill_forgotten_output(self: Tensor, s: Any, dim: Any, norm: str | None, out:
 
 def _copy_back(staged: list[tuple[Operand, Tensor]]) -> None:
     """This runs after the check, so that the other guards see it, above all if it resizes."""
-    with without_torch_function():
+    with torch_function_disabled():
         for operand, copy in staged:
             if operand.tensor.shape == copy.shape:
                 operand.tensor.copy_(copy)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage, nn
 
 from safetensorops._checking import causes
-from safetensorops._checking.rule import ASK_AGAIN, EVERY_OPERATOR, Followup, Rule, aten
-from safetensorops._compat.switches import without_torch_function
+from safetensorops._checking.guards import EVERY_OPERATOR, aten
+from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
+from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import places
 from safetensorops._findings.interruptions import tolerating
@@ -32,7 +33,7 @@ from safetensorops._operators.call import Call, tensors_in
 class _Origin:
     """Shared by a storage and its copies."""
 
-    moment: causes.Moment
+    moment: causes.CodeLocation
     name: str | None = None
     """Of the parameter or buffer, if to_empty() has made it."""
     is_told: bool = False
@@ -77,10 +78,10 @@ UNWRITTEN_MEMORY = Rule(
 )
 
 
-@UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), bare=True, by_release=True)
-@UNWRITTEN_MEMORY.after(*aten(fresh_memory.FACTORIES), bare=True)
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), raw_args=True)
+@UNWRITTEN_MEMORY.after(*aten(fresh_memory.FACTORIES), raw_args=True)
 def watch_result(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-    with without_torch_function():
+    with torch_function_disabled():
         # On a device, extensions fill such tensors all the time, and nothing could confirm that they had not.
         if (tensor := _made_by(args, kwargs, result)) is not None and tensor.is_cpu:
             _watch(tensor)
@@ -140,19 +141,19 @@ def _watch(tensor: Tensor) -> None:
     _fresh.put(storage, _Note(_Origin(causes.now()), stamp))
 
 
-@UNWRITTEN_PARAMETER.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), bare=True)
-@UNWRITTEN_MEMORY.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), bare=True)
+@UNWRITTEN_PARAMETER.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), raw_args=True)
+@UNWRITTEN_MEMORY.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), raw_args=True)
 def note_filling(args: tuple[Any, ...], kwargs: dict[str, Any], _: None) -> None:
-    with without_torch_function():
+    with torch_function_disabled():
         _release(args[0] if args else kwargs.get("input", kwargs.get("self")))
 
 
-@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses), remembers=True)
+@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses), cache_by_signature=True)
 def check_parameters(call: Call, /) -> Any:
-    return ASK_AGAIN if UNWRITTEN_MEMORY.is_on() and not _only_fills(call) else check_use(call)
+    return PASS_UNCACHED if UNWRITTEN_MEMORY.is_on() and not _only_fills(call) else check_use(call)
 
 
-@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses), remembers=True)
+@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses), cache_by_signature=True)
 def check_use(call: Call, /) -> Any:
     if _only_fills(call):
         return None  # remembered, so that note_filling alone runs from now on
@@ -160,10 +161,10 @@ def check_use(call: Call, /) -> Any:
     if fresh_memory.only_carries(call.operator, call.arguments):
         followup = _follow_copy(call)
     else:
-        _object_to(call)
+        _report_use(call)
     for tensor in call.writes:
         _release(tensor)
-    return followup or ASK_AGAIN
+    return followup or PASS_UNCACHED
 
 
 def _only_fills(call: Call) -> bool:
@@ -174,15 +175,15 @@ _POINTER_LEAVES = (*entry_points.POINTER_USERS, *entry_points.DLPACK_EXPORTS)
 _IS_UNSTAMPED = watched(_fresh.addresses, "owner") & on_device("owner")
 
 
-@UNWRITTEN_PARAMETER.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED, by_release=True)
-@UNWRITTEN_MEMORY.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED, by_release=True)
+@UNWRITTEN_PARAMETER.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED)
+@UNWRITTEN_MEMORY.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED)
 def lose_track(owner: Any, /, *_: Any, **__: Any) -> None:
     storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
     if storage is not None and storage.device.type != "cpu":
         _fresh.discard(storage)
 
 
-def _object_to(call: Call) -> None:
+def _report_use(call: Call) -> None:
     ignored = tensors_in([fresh_memory.ignored_operand(call.operator, call.arguments)])
     used = [tensor for tensor in call.reads if _find(tensor) and not any(tensor is each for each in ignored)]
     if not used or fresh_memory.is_being_printed():
@@ -191,7 +192,7 @@ def _object_to(call: Call) -> None:
     if origins:
         names = dict.fromkeys(origin.name for origin in origins if origin.name is not None)
         message = f"nothing has written {' or '.join(names) or 'an operand'} since it was made empty"
-        cause = places.spell(*origins[0].moment)
+        cause = places.format_location(*origins[0].moment)
         if UNWRITTEN_MEMORY.is_on():
             UNWRITTEN_MEMORY.report(message, cause=cause, remedy=UNWRITTEN_PARAMETER.remedy if names else None)
         else:

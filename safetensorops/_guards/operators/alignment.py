@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import EVERY_OPERATOR, Followup, Rule
+from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat.tensors import storage_of
 from safetensorops._hooks.triggers import misaligned
 from safetensorops._operators.call import Call

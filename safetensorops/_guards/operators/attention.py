@@ -16,7 +16,7 @@ ATTENTION_SHAPES = Rule(
 
 
 @ATTENTION_SHAPES.requires("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention")
-@ATTENTION_SHAPES.requires("aten::_scaled_dot_product_flash_attention_for_cpu", by_release=True)
+@ATTENTION_SHAPES.requires("aten::_scaled_dot_product_flash_attention_for_cpu")
 def check_lengths(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     if all(each.dim() > 1 and each.numel() for each in (query, key, value)) and key.size(-2) != value.size(-2):
         return (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Repair, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Repair, Rule, Verdict
 from safetensorops._guards.operators.windows import Sizes, Window, for_axes, per_axis, windows_of
 from safetensorops._operators.call import Call
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
@@ -55,7 +55,7 @@ def check_window(
     if not (input.is_cpu and _LONG_STRIDE <= last.stride <= INT32_MAX and per_axis(output_padding, dims)):
         return None
     if not (transposed or output_mask[0] or (input.requires_grad and torch.is_grad_enabled())):
-        return ASK_AGAIN
+        return PASS_UNCACHED
     enough = _stride_for_one_stop(input.size(-1), last, transposed, output_padding[-1])
     if enough is None or enough >= last.stride:
         return None

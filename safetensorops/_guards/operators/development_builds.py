@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.rule import Rule, aten
+from safetensorops._checking.guards import aten
+from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import is_cpu_autocast_on, is_onednn_enabled, set_onednn_enabled
 from safetensorops._compat.tensors import inside_functional, is_functional
 from safetensorops._operators.call import Call
@@ -45,7 +46,7 @@ BF16_MATMUL = Rule(
 @FUNCTIONAL_RESIZE.before(*aten("resize_ resize_as_"))
 def hold_inner_tensor(input: Tensor) -> None:
     if is_functional(input):
-        _hooks.at_end([inside_functional(input)].clear)
+        _hooks.on_call_exit([inside_functional(input)].clear)
 
 
 class _OneDnnPause:
@@ -81,5 +82,5 @@ _pause = _OneDnnPause()
 )
 def avoid_onednn(call: Call, /) -> None:
     is_affected = (each.is_cpu and (each.dtype is torch.bfloat16 or is_cpu_autocast_on()) for each in call.tensors())
-    if any(is_affected) and _hooks.at_end(partial(_pause.end, call)):
+    if any(is_affected) and _hooks.on_call_exit(partial(_pause.end, call)):
         _pause.begin(call)

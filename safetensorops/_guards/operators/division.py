@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan_on_host
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real
 from safetensorops._guards.operators.windows import axes_of
 from safetensorops._hooks.triggers import NEVER, holds_outside, is_text
@@ -40,7 +40,7 @@ def _and_in_place(*names: str) -> list[str]:
 
 # Devices do not trap, so these read values on the host only, in either tier.
 @DIVISION_OVERFLOW.requires(
-    *_and_in_place("div", "divide"), when=_TRAPS & _MAY_BE_MINUS_ONE, remembers=False, any_layout=True
+    *_and_in_place("div", "divide"), when=_TRAPS & _MAY_BE_MINUS_ONE, cache_by_signature=False, any_layout=True
 )
 def check_rounded_division(input: Any, other: Any, rounding_mode: str | None) -> str | None:
     traps = rounding_mode == "trunc" or (rounding_mode == "floor" and FLOOR_DIVISION_TRAPS)
@@ -48,7 +48,7 @@ def check_rounded_division(input: Any, other: Any, rounding_mode: str | None) ->
 
 
 def check_division(input: Any, other: Any) -> str | None:
-    with unobserved():
+    with no_modes_no_grad():
         dividend, divisor = _operand(input), _operand(other)
         if dividend is None or divisor is None:
             return None
@@ -66,12 +66,14 @@ def check_division(input: Any, other: Any) -> str | None:
 
 for _names, _traps in ((["floor_divide"], FLOOR_DIVISION_TRAPS), (["remainder", "fmod"], REMAINDER_TRAPS)):
     if _traps:
-        DIVISION_OVERFLOW.requires(*_and_in_place(*_names), when=_MAY_BE_MINUS_ONE, remembers=False, any_layout=True)(
-            check_division
-        )
+        DIVISION_OVERFLOW.requires(
+            *_and_in_place(*_names), when=_MAY_BE_MINUS_ONE, cache_by_signature=False, any_layout=True
+        )(check_division)
 
 
-@DIVISION_OVERFLOW.requires(*_and_in_place("lcm"), when=holds_outside("self", -INT32_MAX, INT64_MAX), remembers=False)
+@DIVISION_OVERFLOW.requires(
+    *_and_in_place("lcm"), when=holds_outside("self", -INT32_MAX, INT64_MAX), cache_by_signature=False
+)
 def check_common_multiple(input: Tensor, other: Tensor) -> str | None:
     # Torch divides the input by the gcd, which for the lowest integer can come out as -1.
     is_readable = can_scan_on_host(input) and can_scan_on_host(other)
@@ -85,7 +87,7 @@ def check_average(call: Call, /, input: Tensor, divisor_override: int | None) ->
     pool = getattr(functional, f"avg_pool{axes_of(call)}d")
     window = [call[name] for name in ("kernel_size", "stride", "padding", "ceil_mode")]
     sums = attempt(pool, input, *window, divisor_override=1) if can_scan_on_host(input) else None
-    return check_division(sums, -1) or ASK_AGAIN
+    return check_division(sums, -1) or PASS_UNCACHED
 
 
 def _operand(value: Any) -> Tensor | int | None:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan, entry, first
 from safetensorops._operators.integers import INT64_MAX
 
@@ -38,5 +38,5 @@ def check_exponent(input: Tensor, n: int) -> Verdict:
     if n != -INT64_MAX - 1:
         return None
     if can_scan(input) and attempt(torch.linalg.inv, input) is None:
-        return ASK_AGAIN  # torch inverts the matrix first, and raises
+        return PASS_UNCACHED  # torch inverts the matrix first, and raises
     return f"the exponent {n} cannot be negated in 64 bits"

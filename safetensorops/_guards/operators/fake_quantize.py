@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 
 FAKE_QUANT_SHAPES = Rule(
@@ -40,7 +40,7 @@ def check_statistics(
     if not unmet or not input.numel():
         return None
     if not (needed := [size for size, switch in unmet if _is_on(switch)]):
-        return ASK_AGAIN
+        return PASS_UNCACHED
     return (
         f"input {tuple(input.shape)} needs statistics of size {max(needed)}, "
         f"but running_min is {tuple(running_min.shape)} and running_max is {tuple(running_max.shape)}"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan, entry, first
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._operators.call import Call
 
 NONFINITE_GRID = Rule(
@@ -35,10 +35,10 @@ def check_grid(
     if not (is_backward(call) or input.requires_grad or grid.requires_grad):
         return None
     if (is_backward(call) or torch.is_grad_enabled()) and can_scan(grid):
-        with unobserved():
+        with no_modes_no_grad():
             if (stray := _lost_position(input, grid, padding_mode, align_corners)) is not None:
                 return Fault(f"in forward, {entry('grid', grid, stray)}", in_backward=True)
-    return ASK_AGAIN
+    return PASS_UNCACHED
 
 
 def _lost_position(input: Tensor, grid: Tensor, padding_mode: int, align_corners: bool) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan
 
 EMPTY_LSTSQ = Rule(
@@ -23,5 +23,5 @@ def check_right_hand_sides(input: Tensor, b: Tensor, driver: str | None) -> Verd
     if b.dim() != input.dim() or b.dim() < 2 or b.size(-1) or 0 in b.shape[:-1]:
         return None
     if not can_scan(input) or not attempt(lambda: bool(torch.any(input))):
-        return ASK_AGAIN  # LAPACK returns at once for a matrix of zeros
+        return PASS_UNCACHED  # LAPACK returns at once for a matrix of zeros
     return f"the right-hand side {tuple(b.shape)} has no columns"

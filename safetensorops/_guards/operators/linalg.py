@@ -79,7 +79,7 @@ def broadcast_ldl_pivots(LD: Tensor, pivots: Tensor, B: Tensor) -> Repair | None
 
 
 @NONFINITE_MATRIX.requires("aten::linalg_eigvals", reads_values="self")
-@NONFINITE_MATRIX.requires("aten::_linalg_eigvals", reads_values="self", by_release=True)
+@NONFINITE_MATRIX.requires("aten::_linalg_eigvals", reads_values="self")
 def check_finite(input: Tensor) -> Fault | None:
     if input.dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
         return None

@@ -58,7 +58,6 @@ def check_saved_magnitudes(saved_v: Tensor, saved_g: Tensor, dim: int) -> Fault 
     "aten::_batch_norm_with_update",
     "aten::_batch_norm_with_update_functional",
     "aten::_batch_norm_no_update",
-    by_release=True,
 )
 def check_channels(call: Call, /, input: Tensor, training: bool = True) -> Fault | None:
     given = {name: call.arguments.get(name) for name in ("weight", "bias", "running_mean", "running_var")}

@@ -7,9 +7,10 @@ import math
 from torch import Tensor
 
 from safetensorops._checking.backward import check_before_backward, has_backward
-from safetensorops._checking.rule import Fault, Rule, aten
+from safetensorops._checking.guards import aten
+from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import can_scan, entry, first
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes
 from safetensorops._operators.call import Call
@@ -57,13 +58,13 @@ def watch_indices(call: Call, result: tuple[Tensor, Tensor], /, input: Tensor) -
     values, indices = result
     if not is_real(values) or not has_backward(values):
         return
-    with unobserved():
+    with no_modes_no_grad():
         alias, plane = indices.detach(), math.prod(input.shape[-axes_of(call) :])
     if not alias.is_cpu or _stray_index(alias, plane) is None:  # or else a window was empty, and nobody edited
         check_before_backward(POOL_INDICES, values, lambda: _stray_index(alias, plane))
 
 
 def _stray_index(indices: Tensor, plane: int) -> str | None:
-    with unobserved():
+    with no_modes_no_grad():
         stray = first((indices < 0) | (indices >= plane)) if can_scan(indices) else None
         return None if stray is None else f"{entry('indices', indices, stray)}, but a plane has {plane} elements"

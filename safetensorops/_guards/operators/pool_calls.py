@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Repair, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Fault, Repair, Rule, Verdict
 from safetensorops._findings import UnsafeValueError
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes, per_axis
 from safetensorops._operators.call import Call
@@ -70,7 +70,7 @@ def _endless(pooling: Pooling, idle_steps: int) -> str | None:
     *for_axes("aten::quantized_max_pool{}d", axes=(1, 2)),
     any_layout=True,
 )
-@POOL_WINDOW.requires("aten::quantized_max_pool3d", by_release=True)
+@POOL_WINDOW.requires("aten::quantized_max_pool3d")
 def check_max_pool(call: Call, /, input: Tensor) -> Verdict:
     pooling = Pooling.of(call, input)
     fault = _judge(pooling, lambda pooling: _max_pool_fault(pooling, call.operator.endswith("_with_indices")))
@@ -79,7 +79,7 @@ def check_max_pool(call: Call, /, input: Tensor) -> Verdict:
     if not (short := [name for name in ("kernel_size", "padding", "dilation") if len(call[name]) == 1]):
         return None
     if _uses_qnnpack(input):
-        return ASK_AGAIN  # it rejects them
+        return PASS_UNCACHED  # it rejects them
     return Repair(
         "the quantized kernel reads two entries from a tuple of one",
         {name: call[name] * 2 for name in short},
@@ -98,7 +98,7 @@ def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> Verdict:
         return with_indices
     without_indices = _endless(pooling, pooling.planes * windows[0].kernel_size)
     if input.requires_grad and (with_indices or without_indices):
-        return (with_indices if torch.is_grad_enabled() else without_indices) or ASK_AGAIN
+        return (with_indices if torch.is_grad_enabled() else without_indices) or PASS_UNCACHED
     return without_indices
 
 
@@ -135,7 +135,7 @@ def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Verdi
     for size, output in zip(input.shape[-dims:], per_axis(output_size, dims), strict=False):
         if output == 0:
             fault = Fault(f"the qnnpack engine divides by output_size={output_size}", "ask for a positive size")
-            return fault if _uses_qnnpack(input) else ASK_AGAIN
+            return fault if _uses_qnnpack(input) else PASS_UNCACHED
         if size % output:
             break
     return None

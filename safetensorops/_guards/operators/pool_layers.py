@@ -76,7 +76,7 @@ def _on_construction(*families: str) -> Callable[[Callable[[_Layer], None]], Cal
     """Run a check whenever the 1d, 2d or 3d layer of one of these families has been initialised."""
 
     def declare(check: Callable[[_Layer], None], name: str, dims: int) -> None:
-        @POOL_ARGUMENTS.after(f"torch.nn.{name}.__init__", without_native=True)
+        @POOL_ARGUMENTS.after(f"torch.nn.{name}.__init__", runs_on_fallback=True)
         def check_layer(_: None, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             check(_Layer(module, getattr(nn, name), dims))
 

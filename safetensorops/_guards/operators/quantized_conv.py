@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
+from safetensorops._compat.private import optional_targets
 from safetensorops._guards.operators.windows import Sizes, for_axes
 
 QUANTIZED_CONV = Rule(
@@ -20,9 +21,11 @@ QUANTIZED_CONV = Rule(
 # Every quantized convolution, layer or function, packs its weights with one of these.
 @QUANTIZED_CONV.requires(
     *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"),
-    *for_axes("_quantized::conv{}d_prepack", "_quantized::conv_transpose{}d_prepack"),
+    *optional_targets("_quantized::conv1d_prepack"),
+    "_quantized::conv2d_prepack",
+    "_quantized::conv3d_prepack",
+    *for_axes("_quantized::conv_transpose{}d_prepack"),
     "quantized::conv_prepack",
-    by_release=True,
 )
 def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
     if not stride or not dilation:
@@ -34,4 +37,4 @@ def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
         return f"kernel_size is {kernel_size}"
     if any(step <= 0 and size > 1 for step, size in zip(reversed(dilation), reversed(kernel_size), strict=False)):
         return f"dilation is {dilation}"
-    return ASK_AGAIN if is_zero_in_32_bits else None
+    return PASS_UNCACHED if is_zero_in_32_bits else None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Fault, Rule, Verdict
+from safetensorops._checking.rule import PASS_UNCACHED, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._operators.call import Call
@@ -57,7 +57,7 @@ def check_lstm(call: Call, /, hx: Sequence[Tensor]) -> Verdict:
         if not (fault := stack.onednn_fault()):
             return None
         if not stack.reaches_onednn():
-            return ASK_AGAIN
+            return PASS_UNCACHED
     return Fault(fault, error=UnsafeIndexError)  # as torch's own error is for some states
 
 

@@ -50,7 +50,7 @@ _GOES_BACKWARDS = out_of_order("offsets", ascending=True)
 
 
 @BAG_OFFSETS.requires(*_BAGS, reads_values="offsets", when=_GOES_BACKWARDS)
-@BAG_OFFSETS.requires(*_QUANTIZED_BAGS, reads_values="offsets", when=_GOES_BACKWARDS, by_release=True)
+@BAG_OFFSETS.requires(*_QUANTIZED_BAGS, reads_values="offsets", when=_GOES_BACKWARDS)
 def check_bag_order(offsets: Tensor | None) -> Fault | None:
     if offsets is None or offsets.dtype not in _INDEX_DTYPES or offsets.dim() != 1:
         return None

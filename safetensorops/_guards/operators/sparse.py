@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule, aten
+from safetensorops._checking.guards import aten
+from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import DEVICE_VALUES, can_scan, entry, first
-from safetensorops._compat.switches import unobserved
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import coordinates_of, is_real
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._operators.call import Call
@@ -65,7 +66,7 @@ def check_indices(call: Call, result: Tensor, /, check_invariants: bool | None =
         return
     if any(isinstance(part, Tensor) and part.layout is not torch.strided for part in call.arguments.values()):
         return  # torch takes such a part, but raises at every use of it
-    with unobserved():
+    with no_modes_no_grad():
         fault = _coordinate_fault(result) if result.layout == torch.sparse_coo else _compressed_fault(result)
     if fault is not None:
         (SPARSE_INDICES if result.is_cpu else DEVICE_VALUES).report(

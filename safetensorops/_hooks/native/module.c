@@ -9,6 +9,9 @@
 #include "core/notes.h"
 #include "core/site.h"
 #include "core/switches.h"
+#include "contracts/contracts.h"
+#include "streams/streams.h"
+#include "training/training.h"
 
 static PyMethodDef functions[] = {
     {"activate", plan_activate, METH_O, "Make exactly this plan active, or none."},
@@ -17,8 +20,8 @@ static PyMethodDef functions[] = {
      "The operation whose handler this thread is running, or None."},
     {"call_as", (PyCFunction)(AnyFunction)dispatch_call_as, METH_FASTCALL,
      "call_as(operation, function, *args): run function as a handler, unseen by the hooks."},
-    {"afterwards", dispatch_afterwards, METH_O, "Call this as soon as the thread runs no handler."},
-    {"at_end", dispatch_at_end, METH_O,
+    {"after_check", dispatch_after_check, METH_O, "Call this as soon as the thread runs no handler."},
+    {"on_call_exit", dispatch_on_call_exit, METH_O,
      "Call this when the handler's call has ended, however it ends. False if the handler has no call."},
     {"judge_frames_by", places_judge_by, METH_O, "Name the function that tells whether a frame is the user's."},
     {"now", places_now, METH_NOARGS, "The code and instruction of the user's innermost frame."},
@@ -54,6 +57,7 @@ PyMODINIT_FUNC PyInit__core(void)
             || PyModule_AddType(module, &QueueType) < 0 || PyModule_AddType(module, &CopyMemoType) < 0
             || PyModule_AddType(module, &SwitchesType) < 0
             || PyModule_AddFunctions(module, bounds_functions) < 0
+            || contracts_add_to(module) < 0 || streams_add_to(module) < 0 || training_add_to(module) < 0
             || PyModule_AddType(module, &TriggerType) < 0 || PyModule_AddType(module, &HookType) < 0)) {
         Py_CLEAR(module);
     }

@@ -22,7 +22,7 @@ UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=Tru
 BUSY = reduce(operator.or_, (nonempty(side.counts) for side in SIDES))
 """Some work is in flight."""
 
-UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy, "by_release": True}
+UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy}
 """For guards that outlast their rule while work is in flight: its memory is held, and a missed wait looks a fault."""
 
 

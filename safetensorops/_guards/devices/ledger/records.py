@@ -131,4 +131,4 @@ class Use(NamedTuple):
     @property
     def place(self) -> str | None:
         """The user's line that queued the work, as "file:line"."""
-        return places.spell(*self.entry[4:])
+        return places.format_location(*self.entry[4:])

@@ -47,7 +47,7 @@ def contract(operators: str, *clauses: Clause, **options: Any) -> None:
     for each in clauses:
         groups.setdefault((each.rule, each.reads, each.when), []).append(each)
     for (rule, reads, when), group in groups.items():
-        settings: dict[str, Any] = {"reads_values": reads or False, "when": when, "by_release": True} | options
+        settings: dict[str, Any] = {"reads_values": reads or False, "when": when} | options
         rule.requires(*names, **settings)(_precondition(group))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Fault
+from safetensorops._checking.rule import PASS_UNCACHED, Fault
 from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     Arguments,
@@ -86,7 +86,7 @@ def _ready_for_backward(
     is_recorded = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (input, weight, bias)
     )
-    return repair if is_recorded else ASK_AGAIN
+    return repair if is_recorded else PASS_UNCACHED
 
 
 contract(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safetensorops._checking.rule import ASK_AGAIN
+from safetensorops._checking.rule import PASS_UNCACHED
 from safetensorops._guards.operators.contracts.clauses import (
     Arguments,
     Clause,
@@ -70,7 +70,7 @@ def _packs_gates(count: int, bias_name: str) -> Clause:
         for name in ("w_ih", "w_hh"):
             if len(weight := torch.ops.quantized.linear_unpack(arguments[name])[0]) != needed:
                 return misfit(name, weight, f"have {needed} rows", f"hx {tuple(state.shape)}")
-        return ASK_AGAIN
+        return PASS_UNCACHED
 
     return Clause(OPERAND_SHAPES, ("hx", "w_ih", "w_hh", bias_name), check)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking.rule import ASK_AGAIN, Fault
+from safetensorops._checking.rule import PASS_UNCACHED, Fault
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.clauses import (
@@ -39,11 +39,11 @@ def _fits_storage(self: Tensor, size: tuple[int, ...], stride: tuple[int, ...], 
     if storage_offset is None and _reach(size, stride) <= _reach(self.shape, self.stride()):
         return None
     if (storage := storage_of(self)) is None or not _reach(size, stride):
-        return ASK_AGAIN
+        return PASS_UNCACHED
     needed = (self.storage_offset() if storage_offset is None else storage_offset) + _reach(size, stride)
     if needed > (room := storage.nbytes() // self.element_size()):
         return f"size {size} and stride {stride} need {needed} elements, but the storage has {room}"
-    return ASK_AGAIN
+    return PASS_UNCACHED
 
 
 contract("_reshape_alias _reshape_alias_copy", _fits_storage)

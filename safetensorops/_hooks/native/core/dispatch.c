@@ -18,7 +18,7 @@ typedef struct {
 /* A check that is running. Nobody else's code runs inside it, so checks end in the order of the C stack. */
 typedef struct {
     PyObject *operation;
-    PyObject *afterwards; /* a list of what to call once it has ended, or NULL */
+    PyObject *after_check; /* a list of what to call once it has ended, or NULL */
     PyObject **undo;      /* where its call keeps such a list, or NULL if it has no call */
 } Check;
 
@@ -58,15 +58,15 @@ static PyObject *run_check(Check check, PyObject *callable, PyObject *const *arg
     state->check = &check;
     PyObject *result = PyObject_Vectorcall(callable, args, (size_t)count, NULL);
     state->check = outer;
-    for (Py_ssize_t i = 0; result != NULL && check.afterwards != NULL && i < PyList_GET_SIZE(check.afterwards); i++) {
-        PyObject *action = PyList_GET_ITEM(check.afterwards, i);
+    for (Py_ssize_t i = 0; result != NULL && check.after_check != NULL && i < PyList_GET_SIZE(check.after_check); i++) {
+        PyObject *action = PyList_GET_ITEM(check.after_check, i);
         PyObject *outcome = outer == NULL ? PyObject_CallNoArgs(action) : NULL;
-        if (outer == NULL ? outcome == NULL : append_to(&outer->afterwards, action) < 0) {
+        if (outer == NULL ? outcome == NULL : append_to(&outer->after_check, action) < 0) {
             Py_CLEAR(result);
         }
         Py_XDECREF(outcome);
     }
-    Py_XDECREF(check.afterwards);
+    Py_XDECREF(check.after_check);
     return result;
 }
 
@@ -339,15 +339,15 @@ PyObject *dispatch_call_as(PyObject *Py_UNUSED(module), PyObject *const *args, P
     return dispatch_unseen(args[0], args[1], args + 2, count - 2);
 }
 
-PyObject *dispatch_afterwards(PyObject *Py_UNUSED(module), PyObject *action)
+PyObject *dispatch_after_check(PyObject *Py_UNUSED(module), PyObject *action)
 {
     if (thread.check == NULL) {
         return PyObject_CallNoArgs(action);
     }
-    return append_to(&thread.check->afterwards, action) < 0 ? NULL : Py_NewRef(Py_None);
+    return append_to(&thread.check->after_check, action) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-PyObject *dispatch_at_end(PyObject *Py_UNUSED(module), PyObject *action)
+PyObject *dispatch_on_call_exit(PyObject *Py_UNUSED(module), PyObject *action)
 {
     if (thread.check == NULL || thread.check->undo == NULL) {
         Py_RETURN_FALSE;

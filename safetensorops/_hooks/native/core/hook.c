@@ -31,16 +31,16 @@ static inline uint64_t armed_for(Hook *hook, unsigned traits)
 
 uint64_t hook_fired(Hook *hook, const Call *call)
 {
-    const void *signatures[MEMORY_KINDS] = {NULL};
+    const void *signatures[CACHE_KEY_KINDS] = {NULL};
     uint64_t fired = 0;
     for (uint64_t rest = armed_for(hook, traits_of(call)); rest != 0; rest &= rest - 1) {
         const Handler *handler = &hook->handlers[lowest_bit(rest)];
         if (!trigger_fires(handler->trigger, call)) {
             continue;
         }
-        const void **signature = &signatures[handler->memory];
+        const void **signature = &signatures[handler->cache_key];
         if (handler->passed.count > 0 && *signature == NULL) {
-            *signature = signature_of(call, handler->memory == MEMORY_WITH_FLOATS);
+            *signature = signature_of(call, handler->cache_key == CACHE_KEY_WITH_FLOATS);
         }
         if (*signature == NULL || address_map_get(&handler->passed, *signature) == NULL) {
             fired |= rest & (~rest + 1);
@@ -51,7 +51,7 @@ uint64_t hook_fired(Hook *hook, const Call *call)
 
 int handler_remember(Handler *handler, const Call *call)
 {
-    void *signature = handler->memory == MEMORY_NONE ? NULL : signature_of(call, handler->memory == MEMORY_WITH_FLOATS);
+    void *signature = handler->cache_key == CACHE_KEY_NONE ? NULL : signature_of(call, handler->cache_key == CACHE_KEY_WITH_FLOATS);
     if (handler->passed.count == MOST_SIGNATURES) {
         address_map_clear(&handler->passed);
     }
@@ -60,18 +60,18 @@ int handler_remember(Handler *handler, const Call *call)
 
 static int parse_handler(PyObject *description, Handler *handler)
 {
-    int stage, outcome, memory;
+    int stage, outcome, cache_key;
     if (!PyTuple_Check(description)) {
         PyErr_Format(PyExc_TypeError, "a handler is a tuple, not %R", description);
         return -1;
     }
     if (!PyArg_ParseTuple(description, "O!Oiii", &TriggerType, &handler->trigger, &handler->callback, &stage,
-                          &outcome, &memory)) {
+                          &outcome, &cache_key)) {
         return -1;
     }
     handler->stage = (Stage)stage;
     handler->outcome = (Outcome)outcome;
-    handler->memory = memory > 0 && memory < MEMORY_KINDS ? (Memory)memory : MEMORY_NONE;
+    handler->cache_key = cache_key > 0 && cache_key < CACHE_KEY_KINDS ? (CacheKey)cache_key : CACHE_KEY_NONE;
     return 0;
 }
 
@@ -114,7 +114,7 @@ static void hook_dealloc(PyObject *self)
 PyTypeObject HookType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "safetensorops._hooks._core.Hook",
-    .tp_doc = "Hook(((trigger, callback, stage, outcome, memory), ...), mutated arguments, sees checks)",
+    .tp_doc = "Hook(((trigger, callback, stage, outcome, cache_key), ...), mutated arguments, sees checks)",
     .tp_basicsize = offsetof(Hook, handlers),
     .tp_itemsize = sizeof(Handler),
     .tp_flags = Py_TPFLAGS_DEFAULT,

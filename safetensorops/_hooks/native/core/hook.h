@@ -19,7 +19,7 @@ typedef struct Site Site;
 /* These mirror the enums of the same names in _hooks/handlers.py. */
 typedef enum { STAGE_BEFORE, STAGE_AFTER, STAGE_FAILED, STAGE_RESULT } Stage;
 typedef enum { OUTCOME_ANY, OUTCOME_NOT_SELF, OUTCOME_ON_DEVICE, OUTCOME_RESHAPED, OUTCOME_OVERRUNS } Outcome;
-typedef enum { MEMORY_NONE, MEMORY_WITHOUT_FLOATS, MEMORY_WITH_FLOATS, MEMORY_KINDS } Memory;
+typedef enum { CACHE_KEY_NONE, CACHE_KEY_WITHOUT_FLOATS, CACHE_KEY_WITH_FLOATS, CACHE_KEY_KINDS } CacheKey;
 
 static inline bool needs_snapshot(Outcome outcome)
 {
@@ -30,7 +30,7 @@ enum { MAX_HANDLERS = 64 }; /* the bits of a mask */
 
 typedef struct {
     const Trigger *trigger;
-    Memory memory;
+    CacheKey cache_key;
     Stage stage;
     Outcome outcome;
     AddressMap passed; /* signatures */
@@ -66,7 +66,7 @@ bool dispatch_is_paused(void);
 
 PyObject *dispatch_operation_checked(PyObject *module, PyObject *unused);
 PyObject *dispatch_call_as(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *dispatch_afterwards(PyObject *module, PyObject *action);
-PyObject *dispatch_at_end(PyObject *module, PyObject *action);
+PyObject *dispatch_after_check(PyObject *module, PyObject *action);
+PyObject *dispatch_on_call_exit(PyObject *module, PyObject *action);
 
 #endif

@@ -21,7 +21,7 @@ typedef struct {
 static AddressSet *noted; /* a capsule with a Note for each storage */
 
 static struct {
-    PyObject *discard, *untyped_storage, *without_torch_function, *enter, *exit;
+    PyObject *discard, *untyped_storage, *torch_function_disabled, *enter, *exit;
 } tools;
 
 static Span span_of(const TensorImpl *tensor)
@@ -62,7 +62,7 @@ static void free_note(PyObject *capsule)
 /* The storage's Python object, which lives exactly as long as the storage. No mode or subclass sees the call. */
 static PyObject *storage_object(PyObject *tensor)
 {
-    PyObject *hidden = PyObject_CallNoArgs(tools.without_torch_function), *storage = NULL;
+    PyObject *hidden = PyObject_CallNoArgs(tools.torch_function_disabled), *storage = NULL;
     PyObject *entered = hidden == NULL ? NULL : PyObject_CallOneArg(tools.enter, hidden);
     if (entered != NULL) {
         PyObject *type, *error, *traceback;
@@ -317,7 +317,7 @@ static PyObject *keep_bounds_in(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static PyObject *owner; /* of `noted` and the tools */
     if (!PyArg_ParseTuple(args, "O!OOOOO", &AddressSetType, &noted, &tools.discard, &tools.untyped_storage,
-                          &tools.without_torch_function, &tools.enter, &tools.exit)) {
+                          &tools.torch_function_disabled, &tools.enter, &tools.exit)) {
         noted = NULL;
         return NULL;
     }
@@ -329,7 +329,7 @@ static PyObject *keep_bounds_in(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef bounds_functions[] = {
     {"keep_bounds_in", keep_bounds_in, METH_VARARGS,
-     "keep_bounds_in(address set, its discard, untyped_storage, without_torch_function, its enter, its exit)"},
+     "keep_bounds_in(address set, its discard, untyped_storage, torch_function_disabled, its enter, its exit)"},
     {"describe_bounds", describe_bounds, METH_O, "The four extremes and the moment of their copy, or None."},
     HANDLER(note_result, "note_result(source, args, kwargs, result)"),
     HANDLER(note_write, "note_write(source, destination, args, kwargs, result)"),

@@ -1,6 +1,9 @@
 #include "trigger.h"
 
 #include "../core/address_map.h"
+#include "../contracts/contracts.h"
+#include "../streams/streams.h"
+#include "../training/training.h"
 
 static const Trigger *part(const Trigger *trigger, Py_ssize_t index)
 {
@@ -72,7 +75,8 @@ static const TriggerKind general_triggers[] = {
 static const TriggerKind *find_kind(const char *name)
 {
     const TriggerKind *tables[] = {general_triggers, argument_triggers, tensor_triggers, overlap_triggers,
-                                   loan_triggers, value_triggers, bounds_triggers};
+                                   loan_triggers, value_triggers, bounds_triggers,
+                                   contracts_triggers, streams_triggers, training_triggers};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
         for (const TriggerKind *kind = tables[i]; kind->name != NULL; kind++) {
             if (strcmp(kind->name, name) == 0) {

@@ -21,8 +21,8 @@
 
 FOR_ANY_STORAGE(watched, address_map_get(&((AddressSet *)trigger->subject)->map, storage) != NULL)
 FOR_ANY_STORAGE(watched_on_device, !storage_is_on_host(storage) && watched_test(trigger, item))
-FOR_ANY_STORAGE(without_allocator, !storage_has_allocator(storage))
-FOR_ANY_STORAGE(without_memory, storage_data(storage) == NULL)
+FOR_ANY_STORAGE(has_no_allocator, !storage_has_allocator(storage))
+FOR_ANY_STORAGE(has_no_memory, storage_data(storage) == NULL)
 FOR_ANY_STORAGE(not_resizable, !storage_is_resizable(storage))
 FOR_ANY_STORAGE(on_device, !storage_is_on_host(storage))
 
@@ -71,8 +71,8 @@ static bool shrinks(const Trigger *trigger, const Call *call)
 const TriggerKind tensor_triggers[] = {
     {"watched", watched, SUBJECT_ADDRESSES},
     {"watched_on_device", watched_on_device, SUBJECT_ADDRESSES, HAS_DEVICE_MEMORY},
-    {"without_allocator", without_allocator, NO_SUBJECT, HAS_ODD_MEMORY},
-    {"without_memory", without_memory, NO_SUBJECT, HAS_ODD_MEMORY},
+    {"has_no_allocator", has_no_allocator, NO_SUBJECT, HAS_ODD_MEMORY},
+    {"has_no_memory", has_no_memory, NO_SUBJECT, HAS_ODD_MEMORY},
     {"not_resizable", not_resizable, NO_SUBJECT, HAS_ODD_MEMORY},
     {"on_device", on_device, NO_SUBJECT, HAS_DEVICE_MEMORY},
     {"unstrided", unstrided, NO_SUBJECT, HAS_ODD_MEMORY},

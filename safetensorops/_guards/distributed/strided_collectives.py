@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from safetensorops import _hooks
-from safetensorops._checking.rule import Check, Followup, Instead, Operator, Rule
+from safetensorops._checking.guards import Operator, Order
+from safetensorops._checking.rule import Followup, Function, Instead, Rule
 from safetensorops._checking.scanning import can_scan_on_host
-from safetensorops._compat.switches import unobserved, unversioned
+from safetensorops._compat.switches import no_modes_no_grad, no_version_bump
 from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._hooks.triggers import not_contiguous, on_device
 from safetensorops._memory.geometry import Geometry
 from safetensorops._operators import collectives, works
 from safetensorops._operators.call import Call
 
-# Rules run in the order of their names, so those on freed and read-only memory see the operands before they go.
 STRIDED_COLLECTIVE = Rule(
     "strided-collective",
     summary="A gloo collective takes a strided tensor for a flat one.",
@@ -34,25 +34,25 @@ STRIDED_COLLECTIVE = Rule(
     remedy="give the collective contiguous tensors, and copy its result back",
 )
 
-Order = tuple[int, ...]
+DenseStrides = tuple[int, ...]
 """The strides of a dense tensor, with 0 for each dimension of size 1."""
 
 
-def _order(tensor: Tensor) -> Order | None:
+def _order(tensor: Tensor) -> DenseStrides | None:
     """None if the tensor has gaps or overlaps itself."""
     return _order_of(Geometry.of(tensor)) if is_dense(tensor) else None
 
 
-def _order_of(geometry: Geometry) -> Order:
+def _order_of(geometry: Geometry) -> DenseStrides:
     return tuple(stride if size > 1 else 0 for size, stride in zip(geometry.sizes, geometry.strides, strict=True))
 
 
-def _row_major(tensor: Tensor) -> Order:
+def _row_major(tensor: Tensor) -> DenseStrides:
     return _order_of(Geometry.contiguous(tensor.shape, 0))
 
 
-def _order_of_clone(tensor: Tensor) -> Order | None:
-    with unobserved():
+def _order_of_clone(tensor: Tensor) -> DenseStrides | None:
+    with no_modes_no_grad():
         return _order(torch.empty_like(tensor, device="meta"))
 
 
@@ -65,14 +65,14 @@ class _StandIns(works.Ending):
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._copies_back: list[tuple[Tensor, Tensor]] = []
         self._overfull: list[Tensor] = []
-        self._object_later = STRIDED_COLLECTIVE.deferred(_object_to_lost_values)
+        self._report_later = STRIDED_COLLECTIVE.as_callback(_report_lost_values)
 
-    def replace(self, tensor: Tensor, order: Order | None = None, *, is_written: bool = False) -> Tensor:
+    def replace(self, tensor: Tensor, order: DenseStrides | None = None, *, is_written: bool = False) -> Tensor:
         """The tensor, or else a copy of it, in this order or row-major."""
         order = order or _row_major(tensor)
         if not tensor.numel() or _order(tensor) == order:
             return tensor
-        with unobserved():
+        with no_modes_no_grad():
             copy = tensor.new_empty_strided(tensor.shape, [stride or 1 for stride in order]).copy_(tensor)
             if is_written:
                 self._copies_back.append((tensor.detach(), copy))
@@ -92,7 +92,7 @@ class _StandIns(works.Ending):
         _hooks.call_as(STRIDED_COLLECTIVE.name, self._copy_back)
 
     def _copy_back(self) -> None:
-        with unobserved(), unversioned():  # a collective leaves versions and graphs alone
+        with no_modes_no_grad(), no_version_bump():  # a collective leaves versions and graphs alone
             for tensor, copy in self._copies_back:
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor[once].copy_(copy[once])
@@ -101,7 +101,7 @@ class _StandIns(works.Ending):
 
     def verify(self) -> None:
         if self._overfull:
-            self._object_later(self._overfull.pop())
+            self._report_later(self._overfull.pop())
 
     def restore(self, results: Any) -> Any:
         if isinstance(results, (list, tuple)):
@@ -122,7 +122,7 @@ def _agree(tensor: Tensor, result: Tensor) -> bool:
     return is_rounded and torch.allclose(tensor, result, torch.finfo(tensor.dtype).eps ** 0.5, 0, equal_nan=True)
 
 
-def _object_to_lost_values(tensor: Tensor) -> None:
+def _report_lost_values(tensor: Tensor) -> None:
     STRIDED_COLLECTIVE.report(
         f"differing values have arrived for elements that share memory, in a tensor of size {tuple(tensor.shape)} "
         f"and strides {tensor.stride()}",
@@ -137,9 +137,9 @@ def _gloo_group(call: Call) -> Any:
     return group if are_ordinary and collectives.host_backend(group) == "gloo" else None
 
 
-def _guard(*operators: str) -> Callable[[Check], Check]:
+def _guard(*operators: str) -> Callable[[Function], Function]:
     return STRIDED_COLLECTIVE.before(
-        *map(Operator.named, operators), when=not_contiguous() & ~on_device(), by_release=True
+        *map(Operator.named, operators), when=not_contiguous() & ~on_device(), order=Order.LAST
     )
 
 
@@ -228,7 +228,7 @@ def repair_all_to_all(call: Call, /, output: Tensor, input: Tensor) -> Followup 
     return stand_ins.in_place_of(call, output=output, input=input)
 
 
-def _order_of_rows(tensor: Tensor) -> tuple[torch.Size, Order] | None:
+def _order_of_rows(tensor: Tensor) -> tuple[torch.Size, DenseStrides] | None:
     """None unless the rows lie one after another."""
     order = _order(tensor)
     return (tensor.shape[1:], order[1:]) if order and order[0] == _row_major(tensor)[0] else None

@@ -8,51 +8,57 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from safetensorops._runtime.precondition import precondition
+from safetensorops._checking.rule import Rule
+from safetensorops._compat.private import optional_targets
 
 _ALIGN, _POOL = ("roi_align", "ps_roi_align"), ("roi_pool", "ps_roi_pool")
 _INT32_MAX = 2**31 - 1  # the kernels count in int
 
 
 def _forward(*names: str) -> list[str]:
-    return [f"torchvision::{name}" for name in names]
+    return [*optional_targets(*(f"torchvision::{name}" for name in names))]
 
 
 def _backward(*names: str) -> list[str]:
-    return [f"torchvision::_{name}_backward" for name in names]
+    return _forward(*(f"_{name}_backward" for name in names))
 
 
 def _holds_boxes(rois: Tensor) -> bool:
     return rois.layout == torch.strided and rois.is_floating_point() and rois.shape[1:] == (5,) and len(rois) > 0
 
 
-_boxes = partial(
-    precondition,
-    rule="torchvision/boxes",
+BOXES = Rule(
+    "torchvision/boxes",
+    summary="A box names an image outside the batch, or cannot be sampled.",
+    explanation="The kernels use the first column of each box as an address, unchecked, so that the id of an image in"
+    " its data set reads and writes far outside the features. The align kernels do the same with a "
+    "position that is NaN, and count the samples of a huge box in 32 bits.",
     remedy="give finite boxes, each led by the position of its image in the batch; look for where a model diverged",
-    reads_values=True,
 )
-_shapes = partial(
-    precondition,
-    rule="torchvision/shapes",
+
+SHAPES = Rule(
+    "torchvision/shapes",
+    summary="The tensors and sizes of one of torchvision's operators do not fit one another.",
+    explanation="The kernels divide by output sizes and strides, read five numbers for each box, and sample from "
+    "images without pixels. Their backward operators trust every shape.",
     remedy="give boxes of shape (K, 5) and positive sizes; to backward, pass what forward took and returned",
 )
-_offsets = partial(
-    precondition,
-    rule="torchvision/offsets",
+
+OFFSETS = Rule(
+    "torchvision/offsets",
+    summary="A deformable convolution is given an offset that is NaN.",
+    explanation="The kernel skips positions outside the image, but NaN passes that test, and is then used as an "
+    "address.",
     remedy="clean the offsets with nan_to_num(), and look for the place where they diverged",
-    reads_values=True,
 )
+
+_boxes = partial(BOXES.requires, reads_values=True, any_layout=True)
+_shapes = partial(SHAPES.requires, any_layout=True)
+_offsets = partial(OFFSETS.requires, reads_values=True, any_layout=True)
 
 
 @_boxes(*_forward(*_ALIGN, *_POOL), *_backward(*_ALIGN, *_POOL))
 def check_images(rois: Tensor, input: Tensor | None = None, batch_size: int = 0) -> str | None:
-    """A box names an image outside the batch, or cannot be sampled.
-
-    The kernels use the first column of each box as an address, unchecked, so that the id of an image in its data set
-    reads and writes far outside the features. The align kernels do the same with a position that is NaN, and count
-    the samples of a huge box in 32 bits.
-    """
     if not _holds_boxes(rois):
         return None
     images = batch_size if input is None else math.prod(input.shape[:1])
@@ -86,11 +92,6 @@ def check_corners(
 def check_features(
     input: Tensor, rois: Tensor, pooled_height: int, pooled_width: int, sampling_ratio: int = 0
 ) -> str | None:
-    """The tensors and sizes of one of torchvision's operators do not fit one another.
-
-    The kernels divide by output sizes and strides, read five numbers for each box, and sample from images without
-    pixels. Their backward operators trust every shape.
-    """
     return _region_fault(input.shape, rois, pooled_height, pooled_width, sampling_ratio)
 
 
@@ -183,10 +184,6 @@ def check_deformed_gradient(
 
 @_offsets(*_DEFORM)
 def check_offsets(offset: Tensor) -> str | None:
-    """A deformable convolution is given an offset that is NaN.
-
-    The kernel skips positions outside the image, but NaN passes that test, and is then used as an address.
-    """
     if offset.layout != torch.strided or not offset.is_floating_point() or not offset.numel():
         return None
     if not math.isnan(offset.max().item()):

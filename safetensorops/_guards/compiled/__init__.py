@@ -1,0 +1,1 @@
+"""What compiled code and custom operators were promised about memory."""

@@ -1,0 +1,1 @@
+"""Preconditions for the operators of other libraries."""

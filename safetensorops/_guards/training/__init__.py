@@ -1,0 +1,1 @@
+"""Faults of the training loop, which lie between calls."""

@@ -1,0 +1,10 @@
+#ifndef SAFETENSOROPS_TRAINING_H
+#define SAFETENSOROPS_TRAINING_H
+
+#include "../triggers/trigger.h"
+
+extern const TriggerKind training_triggers[];
+
+int training_add_to(PyObject *module);
+
+#endif
