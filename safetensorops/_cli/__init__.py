@@ -10,8 +10,9 @@ import sys
 from safetensorops import __version__
 from safetensorops._cli import doctor, report, rules, run
 from safetensorops._cli.errors import UsageError
-from safetensorops._findings.reports.wording import printable
+from safetensorops._findings.reports.baseline import BaselineError
 from safetensorops._findings.settings import SettingsError
+from safetensorops._findings.wording import printable
 
 _COMMANDS = {"run": run, "doctor": doctor, "rules": rules, "report": report}
 
@@ -29,7 +30,7 @@ def main() -> int:
         status: int = _COMMANDS[arguments.command].execute(arguments)
         if sys.stdout is not None:
             sys.stdout.flush()
-    except (UsageError, SettingsError) as error:
+    except (UsageError, SettingsError, BaselineError) as error:
         parser.exit(2, f"safetensorops {arguments.command}: error: {printable(str(error))}\n")
     except BrokenPipeError:  # as under `| head`; Python would flush once more at exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,8 +15,8 @@ from safetensorops import __version__, _startup
 from safetensorops._cli import processes
 from safetensorops._findings import project, reports, settings
 from safetensorops._findings.project import Project
-from safetensorops._findings.reports.wording import aligned, counted
 from safetensorops._findings.settings import CAP_VARIABLE, VARIABLE, Options, SettingsError
+from safetensorops._findings.wording import aligned, counted
 from safetensorops._runtime import activation
 
 _DEVICE_MODULES = ("cuda", "xpu", "mtia", "backends.mps")
@@ -56,7 +56,7 @@ def _examine() -> int:
     project_row, found = _read_project()
     os.environ[project.VARIABLE] = os.devnull
     variable_row, options = _read_variable(variable)
-    settings_rows = [variable_row, _report_folder(folder), cap_row, project_row]
+    settings_rows = [variable_row, _report_folder(folder), cap_row, project_row, _repairs(found, options)]
     sections = {
         "System": [*_system(), _backend(), _crash_records(), _startup_hook(variable), *settings_rows],
         "Rules": [*_rules(found, options), *_unregistered([*found.rule_names, *dict(options.rules)])],
@@ -128,8 +128,15 @@ def _read_project() -> tuple[Row, Project]:
         found = activation.load_project()
     except SettingsError as error:
         return Row("settings file", str(error), is_failure=True), Project()
-    plugins = f" (plugins: {', '.join(found.plugins)})" if found.plugins else ""
+    names = [name if name in sys.modules else f"{name} is passed over" for name in found.plugins]
+    plugins = f" (plugins: {', '.join(names)})" if names else ""
     return Row("settings file", f"{found.file or 'none'}{plugins}"), found
+
+
+def _repairs(found: Project, variable: Options) -> Row:
+    if settings.overrule(found.options, variable).repair is not False:
+        return Row("repairs", "on")
+    return Row("repairs", f"off in {'the settings file' if variable.repair is None else VARIABLE}")
 
 
 def _cap() -> Row:

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensorops._cli.errors import UsageError
 from safetensorops._findings.reports import VARIABLE, baseline, ranks, table
 from safetensorops._findings.reports.reader import Report
-from safetensorops._findings.reports.wording import counted, printable
+from safetensorops._findings.wording import counted, printable
 
 _MOST_RANKS = 1 << 24
 
@@ -27,7 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    known = None if arguments.baseline is None else _read_baseline(arguments.baseline)
+    known = None if arguments.baseline is None else baseline.read(arguments.baseline)
     report = _read(arguments.paths)
     new = None if known is None else baseline.new_among(report.merged(), known)
     expected = arguments.expect_ranks
@@ -38,6 +38,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(table.as_text(report, new=new))
         if shortfalls is not None:
             print(_verdict(expected, shortfalls))
+    if report.is_over_limit:
+        return 2
     if report.deaths() or shortfalls or (report.merged() if new is None else new):
         return 1
     nothing_was_readable = bool(report.skipped) and not report.processes
@@ -48,15 +50,6 @@ def _rank_count(text: str) -> int:
     if not text.strip().isdecimal() or not 0 < int(text) <= _MOST_RANKS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks")
     return int(text)
-
-
-def _read_baseline(path: Path) -> list[baseline.Known]:
-    try:
-        return baseline.read(path.expanduser())
-    except OSError as error:
-        raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is no baseline: {error}; make one with `report --json DIR > FILE`") from None
 
 
 def _read(paths: list[Path]) -> Report:

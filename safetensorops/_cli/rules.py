@@ -8,7 +8,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from safetensorops._cli.errors import UsageError
-from safetensorops._findings.reports.wording import aligned
+from safetensorops._findings.wording import aligned
 from safetensorops._runtime import activation
 
 if TYPE_CHECKING:

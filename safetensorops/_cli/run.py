@@ -35,7 +35,7 @@ else:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--settings SPEC] [--report DIR] (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--settings", default="", metavar="SPEC", help=f"as in {VARIABLE}: warn,strict=off,RULE=off")
+    parser.add_argument("--settings", default="", metavar="SPEC", help=f"as in {VARIABLE}: log,repair=off,RULE=off")
     parser.add_argument("--report", metavar="DIR", help="keep the report files in this folder")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
@@ -66,7 +66,7 @@ def _settings_for(given: str) -> str:
             layer = _startup.read(text)
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from None
-        options = settings.overlay(options, layer)
+        options = settings.overrule(options, layer)
     return _startup.spell(options)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from safetensorops._findings.wording import printable
+
 
 class Frame(NamedTuple):
     """One line of a stack."""
@@ -47,7 +49,7 @@ class Finding:
         if self.cause:
             lines.append(f"  cause: {self.cause}")
         lines.append(f"  remedy: {self.remedy}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 Key = tuple[str, str, int, bool, str]

@@ -2,32 +2,59 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
+import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from safetensorops._findings import globs
+
 ALL = "all"
+
+_RESOLVERS = os.path.abspath, os.path.realpath
 
 Source = tuple[str, str | None]
 """A file, and the package that it was imported into, if that is known."""
 
 
-class _Entry(NamedTuple):
-    pattern: re.Pattern[str]
-    is_negated: bool
-    rules: Collection[str]
+class _Names(NamedTuple):
+    """What a pattern may know one file by."""
+
+    base: str
+    in_package: str
+    paths: set[str]
+    """From `/`, with links followed and not."""
+
+
+class _Entry:
+    def __init__(self, root: str, pattern: str, rules: Collection[str]) -> None:
+        self.is_negated = pattern.startswith("!")
+        self.rules = rules
+        text = _normalised(globs.with_slashes(os.path.expanduser(pattern.removeprefix("!"))))
+        glob = posixpath.normpath(text)
+        self._is_anchored = text.startswith("./") or ".." in text.split("/") or os.path.isabs(text)
+        self._is_anywhere = text.startswith("**/")
+        while glob == ".." or glob.startswith("../"):
+            root, glob = os.path.dirname(os.path.abspath(root)), glob[3:] or "."
+        roots = {_normalised(os.path.join(resolve(root), "")) for resolve in _RESOLVERS}
+        self._roots = {""} if os.path.isabs(text) else roots
+        self._pattern = re.compile(f"{globs.translate('*' if glob == '.' else glob)}(?:/.*)?", re.DOTALL)  # or a folder
+
+    def matches(self, file: _Names) -> bool:
+        names = [path.removeprefix(root) for path in file.paths for root in self._roots if path.startswith(root)]
+        if self._is_anywhere and not names:
+            names += file.paths
+        if not self._is_anchored:
+            names += file.base, file.in_package
+        return any(map(self._pattern.fullmatch, filter(None, names)))
 
 
 class Ignores:
     def __init__(self, root: str, rules_by_pattern: Mapping[str, Collection[str]]) -> None:
         self._root = root
-        self._entries = [
-            _Entry(_compiled(pattern.removeprefix("!")), pattern.startswith("!"), rules)
-            for pattern, rules in rules_by_pattern.items()
-        ]
+        self._entries = [_Entry(root, pattern, rules) for pattern, rules in rules_by_pattern.items()]
         self.rules = frozenset[str]().union(*rules_by_pattern.values())
         self._rules_for = lru_cache(maxsize=1024)(self._look_up)
 
@@ -40,37 +67,16 @@ class Ignores:
         return not self._rules_for(sources).isdisjoint((rule, ALL))
 
     def _look_up(self, sources: Sequence[Source]) -> frozenset[str]:
-        names = [_normalised(name) for source in sources for name in self._names_of(*source)]
-        applying = (entry for entry in self._entries if any(map(entry.pattern.match, names)) != entry.is_negated)
+        files = [self._names_of(*source) for source in sources]
+        applying = (entry for entry in self._entries if any(map(entry.matches, files)) != entry.is_negated)
         return frozenset(rule for entry in applying for rule in entry.rules)
 
-    def _names_of(self, file: str, package: str | None) -> Iterator[str]:
-        """A file goes by its own name, by its path in its package, and by its path from the root or from `/`."""
-        name = os.path.basename(file)
-        yield name
-        if package:
-            yield os.path.join(*package.split("."), name)
-        for resolve in (os.path.abspath, os.path.realpath):
-            path = resolve(os.path.join(self._root, file))
-            yield path.removeprefix(os.path.join(resolve(self._root), ""))
-            yield path
+    def _names_of(self, file: str, package: str | None) -> _Names:
+        base = os.path.basename(file)
+        in_package = os.path.join(*package.split("."), base) if package else ""
+        paths = {_normalised(resolve(os.path.join(self._root, file))) for resolve in _RESOLVERS}
+        return _Names(_normalised(base), _normalised(in_package), paths)
 
 
 def _normalised(path: str) -> str:
-    return os.path.normcase(path).replace("\\", "/")
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    stem = _normalised(os.path.expanduser(pattern)).removeprefix("./").rstrip("/")
-    globs = [glob + beneath for glob in _expanded(stem) for beneath in ("", "/*")]  # it may name a folder
-    return re.compile("|".join(map(fnmatch.translate, globs)))
-
-
-def _expanded(pattern: str) -> Iterator[str]:
-    """Spell out what fnmatch lacks: `{a,b}`, and `**/`, which may stand for no folder at all."""
-    found = re.search(r"\{([^{}]*)\}|\*\*/", pattern)
-    if found is None:
-        yield pattern
-        return
-    for choice in ("", "*/") if found[1] is None else found[1].split(","):
-        yield from _expanded(pattern[: found.start()] + choice + pattern[found.end() :])
+    return path.lower().replace("\\", "/") if os.name == "nt" else path

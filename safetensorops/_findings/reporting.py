@@ -18,12 +18,14 @@ from safetensorops._findings import (
     Key,
     UnsafeOperationError,
     UnsafeOperationWarning,
+    comments,
     context,
     key_of,
     places,
     subscribers,
 )
 from safetensorops._findings.reports import current
+from safetensorops._findings.wording import printable
 
 logger = logging.getLogger("safetensorops")
 
@@ -53,9 +55,7 @@ if hasattr(os, "register_at_fork"):
 
 def refuses(rule: str) -> bool:
     """Whether an objection from here would be raised."""
-    if context.policy_of(rule) != "raise":
-        return False
-    return not (context.ignores.mention(rule) and _is_ignored(rule, places.origin(), None))
+    return context.policy_of(rule) == "raise" and not _is_ignored(rule, places.origin(), None)
 
 
 def report(
@@ -77,7 +77,7 @@ def report(
     if policy == "off":
         return
     origin = places.origin()
-    if context.ignores.mention(rule) and _is_ignored(rule, origin, cause):
+    if _is_ignored(rule, origin, cause):
         return
     file, line, _ = places.describe(origin.place) if origin else _stand_in(cause)
     caller = places.describe(origin.caller).place if origin and origin.caller else None
@@ -112,10 +112,15 @@ def _stand_in(cause: str | None) -> Frame:
 
 
 def _is_ignored(rule: str, origin: places.Origin | None, cause: str | None) -> bool:
+    """Whether a comment or `per-file-ignores` silences the rule at this place or caller."""
     if origin is None:
-        return context.ignores.cover(rule, (_stand_in(cause).file, None))
+        file, line, _ = _stand_in(cause)
+        return comments.silence_at(rule, file, line) or context.ignores.cover(rule, (file, None))
+    place, caller = origin
+    if comments.silence(rule, place) or (caller is not None and comments.silence(rule, caller)):
+        return True
     sources = ((frame.f_code.co_filename, frame.f_globals.get("__package__")) for frame in origin if frame)
-    return context.ignores.cover(rule, *sources)
+    return context.ignores.mention(rule) and context.ignores.cover(rule, *sources)
 
 
 def _refusal(error: type[UnsafeOperationError], finding: Finding) -> UnsafeOperationError:
@@ -129,7 +134,7 @@ def _warn(first: Finding, namespace: dict[str, Any]) -> None:
     warnings.warn_explicit(
         str(first),
         UnsafeOperationWarning,
-        first.file,
+        printable(first.file),
         first.line,
         module=namespace.get("__name__", "safetensorops"),
         registry=(namespace or globals()).setdefault("__warningregistry__", {}),

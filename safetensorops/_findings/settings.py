@@ -8,12 +8,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from safetensorops._findings.interruptions import is_interruption
+from safetensorops._findings.wording import printable
 
 VARIABLE = "SAFETENSOROPS"
 CAP_VARIABLE = "SAFETENSOROPS_MAX_HELD_BYTES"
 
 Policy = Literal["raise", "warn", "log", "off"]
 POLICIES = ("raise", "warn", "log", "off")
+"""From the hardest to the softest."""
+
+_SWITCHES = ("strict", "repair")
 
 _ON = "on"  # switched on, under whatever policy applies otherwise
 _WORDS = {
@@ -31,6 +35,9 @@ _UNITS = {prefix: 1024**power for power, prefix in enumerate((None, *"kmgtp"))}
 
 class SettingsError(ValueError):
     """A mistake in a variable or in the project's file. The message says where it is."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Options(NamedTuple):
@@ -73,25 +80,25 @@ def from_arguments(policy: object, strict: object, rules: object, repair: object
 
 
 def parse(text: str) -> Options:
-    """Read settings as the variable spells them: `warn,strict,pool-arguments=off`."""
+    """Read settings as the variable spells them: `warn,strict,repair=off,pool-arguments=off`."""
     policy: str | None = None
-    strict: bool | None = None
+    switches: dict[str, bool] = {}
     rules: dict[str, str] = {}
     for item in filter(None, (item.strip() for item in text.lower().split(","))):
         name, equals, value = (part.strip() for part in item.partition("="))
         word = _WORDS.get(value if equals else name)
-        if name == "strict" and (not equals or word in (_ON, "off")):
-            strict = word != "off"
-        elif word is None or name == "strict":
+        if name in _SWITCHES and (not equals or word in (_ON, "off")):
+            switches[name] = word != "off"
+        elif word is None or name in _SWITCHES:
             raise ValueError(
                 f"unknown setting {item!r} in {text!r}; separate any of these with commas: "
-                f"{', '.join(_WORDS)}, strict, RULE=POLICY"
+                f"{', '.join(_WORDS)}, strict, repair=off, RULE=POLICY"
             )
         elif equals:
             rules[name] = word
         elif word != _ON or policy is None:
             policy = word
-    return Options(policy, strict, tuple(rules.items()))
+    return Options(policy, switches.get("strict"), tuple(rules.items()), switches.get("repair"))
 
 
 def from_variable(text: str) -> Options:
@@ -145,10 +152,22 @@ def overlay(lower: Options, upper: Options) -> Options:
     elif upper.policy == "off":
         rules = {name: word for name, word in rules.items() if word == "off"}
     elif upper.policy is not None:
-        rules = {name: word if word == "off" else _ON for name, word in rules.items()}
+        followers = {"off": "off", "warn": upper.policy, "log": upper.policy}  # these still count as softened by name
+        rules = {name: followers.get(word, _ON) for name, word in rules.items()}
     rules.update((name, word) for name, word in upper.rules if word != _ON or rules.get(name, "off") == "off")
     strict = lower.strict if upper.strict is None else upper.strict
     return Options(policy, strict, tuple(rules.items()), lower.repair if upper.repair is None else upper.repair)
+
+
+def overrule(lower: Options, variable: Options) -> Options:
+    """Apply the variable's words. Its policy softens any rule, but hardens none that `lower` has softened by name."""
+    options = overlay(lower, variable)
+    if variable.policy not in ("raise", "warn"):
+        return options
+    named = dict(variable.rules)
+    softer = POLICIES[POLICIES.index(variable.policy) + 1 :]
+    kept = {name: word for name, word in lower.rules if word in softer and name not in named}
+    return options._replace(rules=tuple({**dict(options.rules), **kept}.items()))
 
 
 def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mapping[str, bool]) -> Policies:
@@ -156,7 +175,7 @@ def resolve(installed: Options, scoped: Options, variable: Options, tiers: Mappi
     options = overlay(installed, scoped)
     if scoped.policy == "off":  # a local suppression of every rule, which the variable's policy leaves alone
         options = options._replace(rules=(*((name, "off") for name in tiers), *options.rules))
-    options = overlay(options, variable)
+    options = overrule(options, variable)
     general = options.policy or "raise"
     words = {name: general for name, strict in tiers.items() if options.strict or not strict}
     words.update((name, word) for name, word in options.rules if name in tiers)

@@ -28,7 +28,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Pa
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "safetensorops(policy=None, *, strict=None, rules=None): "
+        "safetensorops(policy=None, *, strict=None, rules=None, repair=None): "
         f"the guards' settings for this test, over those of {OPTION}",
     )
     spec = config.getoption(OPTION)

@@ -125,10 +125,12 @@ def _options_of_run(spec: str) -> Options:
     return options
 
 
-def _options_of_marker(policy: object = None, *, strict: object = None, rules: object = None) -> Options:
+def _options_of_marker(
+    policy: object = None, *, strict: object = None, rules: object = None, repair: object = None
+) -> Options:
     """The options of `guard`, with any SPEC in the place of the policy."""
-    spec = _startup.read(policy) if isinstance(policy, str) else activation.checked_options(policy, None, None)
-    return settings.overlay(spec, activation.checked_options(None, strict, rules))
+    spec = _startup.read(policy) if isinstance(policy, str) else activation.checked_options(policy, None, None, None)
+    return settings.overlay(spec, activation.checked_options(None, strict, rules, repair))
 
 
 def _obey_variable() -> None:

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from types import ModuleType
 
 from safetensorops._compat import dynamo, process_group
-from safetensorops._findings import context, project, settings
+from safetensorops._findings import context, job, project, settings
 from safetensorops._findings.context import Scope
 from safetensorops._findings.project import Project
 from safetensorops._findings.reports import current
@@ -54,8 +54,8 @@ def install(
         rules: policies for single rules, such as `{"pool-arguments": "off"}`.
         repair: with False, nothing is rewritten, moved, held or waited for, and such a fault falls under the policy.
 
-    An option that is left out comes from `[tool.safetensorops]` in pyproject.toml; the defaults are `raise` and not
-    strict. Whatever the SAFETENSOROPS variable says wins over both.
+    An option that is left out comes from `[tool.safetensorops]` in pyproject.toml; the defaults are `raise`, not
+    strict, and with repairs. Whatever the SAFETENSOROPS variable says wins over both.
     """
     options = checked_options(policy, strict, rules, repair)
     _read_project()
@@ -67,6 +67,7 @@ def uninstall() -> None:
     """Undo `install()`. Open `guard` scopes stay guarded."""
     global _has_read_project
     _has_read_project = False
+    job.withdraw()
     if _installed is not None:
         _set_installed(None)
 
@@ -104,7 +105,7 @@ def drain() -> None:
 
 
 @dynamo.skipped_with_callees
-def checked_options(policy: object, strict: object, rules: object, repair: object = None) -> Options:
+def checked_options(policy: object, strict: object, rules: object, repair: object) -> Options:
     options = settings.from_arguments(policy, strict, rules, repair)
     if options.rules:
         settings.check_rule_names(dict(options.rules), _engine().TIERS)
@@ -127,6 +128,7 @@ def _read_project() -> None:
     if not settings.from_variable(os.environ.get(VARIABLE, "")).is_kill_switch:
         _project, _has_read_project = load_project(), True
         context.ignores = _project.ignores
+        job.hand_down(_project.reading)
 
 
 def open_scope(scope: Scope) -> None:

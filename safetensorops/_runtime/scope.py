@@ -25,14 +25,23 @@ Result = TypeVar("Result")
 
 @overload
 def guard(
-    policy: Callable[Arguments, Result], /, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
+    policy: Callable[Arguments, Result],
+    /,
+    *,
+    strict: bool | None = None,
+    rules: Mapping[str, Policy] | None = None,
+    repair: bool | None = None,
 ) -> Callable[Arguments, Result]: ...
 @overload
 def guard(
-    policy: Policy | None = None, *, strict: bool | None = None, rules: Mapping[str, Policy] | None = None
+    policy: Policy | None = None,
+    *,
+    strict: bool | None = None,
+    rules: Mapping[str, Policy] | None = None,
+    repair: bool | None = None,
 ) -> Guarding: ...
 @dynamo.skipped
-def guard(policy: Any = None, *, strict: Any = None, rules: Any = None) -> Any:
+def guard(policy: Any = None, *, strict: Any = None, rules: Any = None, repair: Any = None) -> Any:
     """Guard a block or a function, with the options of `install()`.
 
     Use it as `@guard`, `@guard("warn")` or `with guard() as found:`, where `found` is the list of
@@ -41,10 +50,10 @@ def guard(policy: Any = None, *, strict: Any = None, rules: Any = None) -> Any:
     options hold for its own thread or task.
     """
     if callable(policy) or isinstance(policy, classmethod):
-        return guard(strict=strict, rules=rules)(policy)
+        return guard(strict=strict, rules=rules, repair=repair)(policy)
     if dynamo.is_dynamo_tracing():
-        return Guarding(policy, strict, () if rules is None else tuple(rules.items()))
-    return Guarding(*activation.checked_options(policy, strict, rules))
+        return Guarding(policy, strict, () if rules is None else tuple(rules.items()), repair)
+    return Guarding(*activation.checked_options(policy, strict, rules, repair))
 
 
 class Guarding:
@@ -52,7 +61,7 @@ class Guarding:
 
     @dynamo.skipped
     def __init__(
-        self, policy: str | None, strict: bool | None, rules: tuple[tuple[str, str], ...], repair: bool | None = None
+        self, policy: str | None, strict: bool | None, rules: tuple[tuple[str, str], ...], repair: bool | None
     ) -> None:
         self._options = Options(policy, strict, rules, repair)
         self._entered: list[Scope] = []

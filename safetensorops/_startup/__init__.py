@@ -31,7 +31,7 @@ def start() -> None:
 def read(text: str) -> Options:
     """Parse and check settings. This imports torch if they name a rule."""
     options = settings.parse(text)
-    activation.checked_options(None, None, {name: "off" for name, _ in options.rules})
+    activation.checked_options(None, None, {name: "off" for name, _ in options.rules}, None)
     return options
 
 
@@ -40,4 +40,6 @@ def spell(options: Options) -> str:
     words = [options.policy or "on"]
     if options.strict is not None:
         words.append("strict" if options.strict else "strict=off")
+    if options.repair is not None:
+        words.append("repair=on" if options.repair else "repair=off")
     return ",".join([*words, *(f"{name}={word}" for name, word in options.rules)])

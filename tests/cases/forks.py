@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch.utils.data import DataLoader
 
-import safetensorops
+from safetensorops._findings import context
 from tests.cases import lookalike, repaired
 
 RULE = "forked-thread-pool"
@@ -23,9 +23,14 @@ def start_pool():
     compute()
 
 
+def limit_time():
+    """A child that is left to hang gets little."""
+    signal.alarm(30 if context.policy_of(RULE) != "off" and context.policies().repair else 1)
+
+
 def in_child(work, fork=os.fork):
     if (child := fork()) == 0:
-        signal.alarm(30 if safetensorops.is_installed() else 1)
+        limit_time()
         try:
             work()
             os._exit(0)
@@ -66,7 +71,7 @@ def child_on_a_terminal():
 
 
 def multiply():
-    signal.alarm(30 if safetensorops.is_installed() else 1)
+    limit_time()
     assert (torch.ones(300, 300) @ torch.ones(300, 300)).eq(300).all()
 
 

@@ -160,7 +160,9 @@ def test_exception_of_a_signal_handler_arrives_and_leaves_torch_as_it_was(name, 
 def interrupt_by_timer():
     install("log", strict=True)
     logging.disable()
-    choices, works, before = random.Random(0), [*GUARDED_CALLS.values()][:7], state_of_torch()
+    # Given an array, torch's from_dlpack would itself swallow a TypeError, and try other arguments.
+    calls = {**GUARDED_CALLS, "dlpack": lambda: torch.from_dlpack(ARRAY.__dlpack__())}
+    choices, works, before = random.Random(0), [*calls.values()][:7], state_of_torch()
     for work in works:
         work()
 

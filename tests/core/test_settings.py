@@ -3,6 +3,7 @@
 import pytest
 
 import safetensorops
+from safetensorops._findings import context
 from safetensorops._findings.settings import CAP_VARIABLE, Options, max_held_bytes, parse, resolve
 from tests.core.support import is_refused
 
@@ -18,6 +19,8 @@ TIERS = {"a": False, "b": False, "s": True}
         (" , ", Options()),
         (" WARN , Strict ", Options("warn", True)),
         ("strict=no", Options(None, False)),
+        ("log, Repair = OFF", Options("log", repair=False)),
+        ("repair=0,repair", Options(repair=True)),
         ("log,1", Options("log")),
         ("Pool-Arguments = OFF", Options(rules=(("pool-arguments", "off"),))),
         ("a=warn,a=log", Options(rules=(("a", "log"),))),
@@ -29,7 +32,7 @@ def test_spelling(text, expected):
     assert parse(text) == expected
 
 
-@pytest.mark.parametrize("text", ["wran", "warn strict", "a=", "a=maybe", "strict=warn", "2"])
+@pytest.mark.parametrize("text", ["wran", "warn strict", "a=", "a=maybe", "strict=warn", "repair=log", "2"])
 def test_unknown_word_is_answered_with_the_valid_ones(text):
     with pytest.raises(ValueError, match=r"unknown setting.*raise, warn, log, off"):
         parse(text)
@@ -47,6 +50,14 @@ def test_unknown_word_is_answered_with_the_valid_ones(text):
         ("strict,a=raise", "b=raise", "off", ""),
         ("strict", "", "strict=0", "a=raise,b=raise"),
         ("", "", "off,b=log", "b=log"),
+        # Its policy hardens no rule that has been softened by name.
+        ("log,a=warn", "", "raise", "a=warn,b=raise"),
+        ("", "a=log", "warn", "a=log,b=warn"),
+        ("a=warn", "", "log", "a=log,b=log"),
+        ("a=log", "warn", "raise", "a=warn,b=raise"),
+        ("a=log", "raise", "warn", "a=warn,b=warn"),
+        ("a=raise", "log", "raise", "a=raise,b=raise"),
+        ("a=log,b=log", "", "raise,a=raise,b=on", "a=raise,b=raise"),
         # "1" says only "on".
         ("warn,a=log", "", "1", "a=log,b=warn"),
         ("warn,a=log", "", "a=1,s=1", "a=log,b=warn,s=warn"),
@@ -74,6 +85,7 @@ def test_precedence(installed, scoped, variable, expected):
     [
         ({"policy": "loud"}, ValueError, "unknown policy 'loud'; choose from raise, warn, log, off"),
         ({"strict": "no"}, TypeError, "strict must be True or False"),
+        ({"repair": "off"}, TypeError, "repair must be True or False"),
         ({"rules": ["invalid-size"]}, TypeError, "rules must map"),
         ({"rules": {"invalid-size": False}}, ValueError, "unknown policy False for rule"),
         ({"rules": {"invalid_size": "off"}}, ValueError, "did you mean 'invalid-size'.*shared-growth"),
@@ -93,6 +105,23 @@ def test_variable_overrides_install_and_guard(monkeypatch):
     with safetensorops.guard("raise") as found:
         assert not is_refused()
     assert "invalid-size" in {finding.rule for finding in found}
+
+
+@pytest.mark.parametrize(
+    ("installed", "scoped", "variable", "expected"),
+    [
+        (None, None, "", True),
+        (False, None, "raise", False),
+        (False, True, "", True),
+        (True, False, "", False),
+        (True, True, "repair=off", False),
+        (False, False, "repair=on", True),
+    ],
+)
+def test_repair_has_the_same_precedence(monkeypatch, installed, scoped, variable, expected):
+    monkeypatch.setenv("SAFETENSOROPS", variable)
+    safetensorops.install(repair=installed)
+    assert safetensorops.guard(lambda: context.policies().repair, repair=scoped)() is expected
 
 
 def test_kill_switch_leaves_torch_alone(monkeypatch):

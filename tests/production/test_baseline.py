@@ -123,3 +123,10 @@ def test_bad_baseline_is_explained(cli, tmp_path, text, complaint):
     file = tmp_path / "b.json" if text is None else write(tmp_path / "b.json", text)
     status, out, err = cli("report", "--baseline", file, VERSION_1)
     assert (status, out) == (2, "") and complaint in err
+
+
+def test_huge_baseline_is_refused(cli, tmp_path):
+    with open(tmp_path / "b.json", "wb") as file:
+        file.truncate(3 << 30)
+    status, _, err = cli("report", "--baseline", tmp_path / "b.json", VERSION_1)
+    assert status == 2 and "larger than the limit of 512 MiB" in err

@@ -12,7 +12,7 @@ import torch
 
 import safetensorops
 from safetensorops import UnsafeOperationError, UnsafeOperationWarning
-from safetensorops._findings import FindingLog
+from safetensorops._findings import FindingLog, reporting
 
 pytestmark = pytest.mark.core
 
@@ -101,3 +101,20 @@ def test_error_crosses_from_a_loader_worker():
     with pytest.raises(UnsafeOperationError, match=rf"(?s)\[pool-arguments\].*at: .*:{UNSAFE_LINE}\n.*remedy"):
         next(batches)
     assert not list(batches)  # which also ends the worker
+
+
+@pytest.mark.parametrize("policy", ["raise", "warn", "log"])
+def test_names_stay_text(policy, caplog, recwarn):
+    name = "head\x1b[2J\nERROR forged\u2028%s"
+    source = (
+        "reporting.report('invalid-size', name, name, name, cause=name, error=error, after_check=lambda run: run())"
+    )
+    variables = {"reporting": reporting, "name": name, "error": safetensorops.UnsafeOperationError}
+    try:
+        with safetensorops.guard(policy) as found:
+            exec(compile(source, name, "exec"), variables)
+        (text,) = [*caplog.messages[-1:] * (policy == "log"), *(f"{each.filename}: {each.message}" for each in recwarn)]
+    except safetensorops.UnsafeOperationError as error:
+        text = str(error)
+    assert len(text.splitlines()) == 4 and "\x1b" not in text and r"head\x1b[2J\nERROR forged\u2028%s" in text
+    assert found[0].message == name

@@ -80,13 +80,39 @@ def test_nearest_file_with_the_table_is_read_and_outlasts_a_change_of_directory(
 
 
 @pytest.mark.parametrize("text", ['[tool.safetensorops]\npolicy = "log"', 'policy = " Log"'])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_variable_names_another_file(settings, tmp_path, monkeypatch, text, encoding):
     settings('policy = "warn"')
     (tmp_path / "jobs" / "fleet.toml").write_text(f"# modèle\n{text}", encoding=encoding, newline="\r\n")
     monkeypatch.setenv("SAFETENSOROPS_CONFIG", "fleet.toml")
     safetensorops.install()
     assert policies()[0] == "log" and os.environ["SAFETENSOROPS_CONFIG"] == str(tmp_path / "jobs" / "fleet.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_file_must_be_utf_8_if_it_holds_our_table(settings, encoding):
+    file = settings("")
+    file.write_text("# modèle\n[tool.ruff]", encoding=encoding)
+    assert project.find().file is None
+    file.write_text("# modèle\n[tool.safetensorops]", encoding=encoding)
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        project.find()
+
+
+@pytest.mark.parametrize("named", ["", "../pyproject.toml", "/dev/zero"])
+def test_huge_file_stops_the_program(settings, monkeypatch, capsys, named):
+    os.truncate(settings('policy = "log"\n'), 3 << 30)
+    monkeypatch.setenv("SAFETENSOROPS_CONFIG", named)
+    monkeypatch.setenv("SAFETENSOROPS", "1")
+    with pytest.raises(SystemExit, match="2"):
+        _startup.start()
+    assert "larger than the limit of 4 MiB" in capsys.readouterr().err
+
+
+def test_file_can_turn_repairs_off(settings):
+    settings("repair = false")
+    safetensorops.install()
+    assert not context.policies().repair
 
 
 @pytest.mark.parametrize(("text", "complaint"), [(None, "cannot read"), ("[tool.ruff]", r"no \[tool.safetensorops\]")])
@@ -109,7 +135,7 @@ def test_strangers_file_in_a_shared_folder_is_passed_over(settings, tmp_path, mo
 @pytest.mark.parametrize(
     ("table", "complaint"),
     [
-        ("per_file_ignores = {}", "did you mean 'per-file-ignores'.*policy, strict, rules, plugins"),
+        ("per_file_ignores = {}", "did you mean 'per-file-ignores'.*policy, strict, repair, rules, plugins"),
         ('policy = "loud"', "unknown policy 'loud'; choose from raise, warn"),
         ("policy = warn", "not valid TOML.*line 2"),
         ('strict = "yes"', "strict must be True or False"),
@@ -117,6 +143,11 @@ def test_strangers_file_in_a_shared_folder_is_passed_over(settings, tmp_path, mo
         ('rules = { pool_arguments = "off" }', "did you mean 'pool-arguments'.*shared-growth"),
         ('per-file-ignores = { "a/*" = ["pool"] }', "unknown rule 'pool'.*shared-growth"),
         ('per-file-ignores = { legacy.py = ["pool-arguments"] }', "a key with a dot in it needs quotes"),
+        ('repair = "off"', "repair must be True or False"),
+        pytest.param("plugins = " + "[" * 5000, "not valid TOML", id="nested"),
+        ('per-file-ignores = { "[a.py" = ["ALL"] }', r"'\[a.py' has an unmatched \["),
+        ('per-file-ignores = { "{a,b.py" = ["ALL"] }', "has an unmatched {"),
+        ('per-file-ignores = { "[z-a].py" = ["ALL"] }', "runs backwards"),
         ("plugins = [1]", "must be a list of names"),
         ('plugins = ["no_such_plugin"]', "cannot import the plugin 'no_such_plugin'"),
     ],
@@ -148,6 +179,19 @@ def test_mistake_is_named_and_changes_nothing(settings, monkeypatch, table, comp
         ("**/{tests,docs}/*", "/repo/contests/a.py", None, False),
         ("src/**/old_?.py", "/repo/src/old_1.py", None, True),
         ("/opt/legacy/*", "/opt/legacy/a.py", None, True),
+        ("[^a].py", "/repo/a.py", None, False),
+        ("[^a].py", "/repo/b.py", None, True),
+        ("[!a-c].py", "/repo/^.py", None, True),
+        ("./a.py", "/repo/a.py", None, True),
+        ("./a.py", "/repo/src/a.py", None, False),
+        ("*/a.py", "/repo/a.py", None, False),
+        ("../other/*", "/other/a.py", None, True),
+        ("src/../tools//*.py", "/repo/tools/a.py", None, True),
+        ("**/repo/*", "/repo/a.py", None, False),
+        ("**/vendor/*", "/venv/site-packages/vendor/a.py", None, True),
+        ("src/a**/b.py", "/repo/src/ab.py", None, False),
+        ("\\[id\\].py", "/repo/[id].py", None, True),
+        pytest.param("{a,b}" * 60, "/repo/" + "ab" * 30, None, True, id="many braces"),
         ("!src/*", "/repo/src/a.py", None, False),
         ("!src/*", "/repo/scripts/a.py", None, True),
     ],

@@ -179,3 +179,9 @@ def test_reader_that_hangs_up_causes_no_traceback():
     ended = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (ended.returncode, ended.stderr) == (1, b"")
+
+
+def test_huge_line_is_refused(tmp_path, report):
+    os.truncate(save(tmp_path / "a.jsonl", START, FINDING), 3 << 30)
+    status, out, err = report(tmp_path)
+    assert status == 2 and "1 finding" in out and "line 3 is larger than the limit of 16 MiB" in err

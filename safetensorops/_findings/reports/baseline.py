@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensorops._findings import Finding, Key, key_of
+from safetensorops._findings import Finding, Key, key_of, limits
 from safetensorops._findings.reports import VERSION, records
 from safetensorops._findings.reports.reader import Merged
 
@@ -21,13 +22,28 @@ class Known(NamedTuple):
     """The first release did not, so one of its findings stands for every caller of its line."""
 
 
+class BaselineError(ValueError):
+    """A file cannot serve as a baseline. The message says why."""
+
+
 def read(path: Path) -> list[Known]:
-    """Raises OSError, or ValueError with the reason why this is no baseline."""
-    data = path.read_bytes()
-    if not data.strip():
+    """The findings in a file that `report --json` has printed."""
+    try:
+        return _read(Path(os.path.expanduser(path)))
+    except OSError as error:
+        raise BaselineError(f"cannot read the baseline {path}: {error.strerror}") from None
+    except limits.TooLargeError as error:
+        raise BaselineError(f"{error} for a baseline") from None
+    except ValueError as error:
+        raise BaselineError(f"{path} is no baseline: {error}; make one with `report --json DIR > FILE`") from None
+
+
+def _read(path: Path) -> list[Known]:
+    data = limits.read_bytes(path, limits.BASELINE)
+    if not data or data.isspace():
         raise ValueError("it is empty")
     try:
-        document = records.decode(data.decode(json.detect_encoding(data)).rstrip("\0\x1a\r\n"))
+        document = records.decode(data.decode(json.detect_encoding(bytes(data[:4]))).rstrip("\0\x1a\r\n"))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not one whole JSON object ({error})") from None
     if not isinstance(document, dict) or not isinstance(document.get("findings"), list):

@@ -12,6 +12,7 @@ from safetensorops._findings import Finding
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reports import VARIABLE, ending, identity
 from safetensorops._findings.reports.writer import Writer
+from safetensorops._findings.wording import printable
 
 logger = logging.getLogger("safetensorops")
 
@@ -94,4 +95,4 @@ def _complaint(writer: Writer | None) -> Callable[[], None] | None:
         return None
     # Not through `warnings`, which a filter can turn into an exception.
     text = "%s: cannot write to %s (%s); the job goes on without its report"
-    return partial(logger.warning, text, VARIABLE, writer.folder, failure)
+    return partial(logger.warning, text, VARIABLE, printable(writer.folder), printable(failure))

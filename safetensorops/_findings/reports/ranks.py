@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from safetensorops._findings.reports.process_status import Process
-from safetensorops._findings.reports.wording import counted, named_ranks
+from safetensorops._findings.wording import counted, named_ranks
 
 
 def leaders(processes: Collection[Process]) -> list[Process]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensorops._findings import Finding, Key, key_of
+from safetensorops._findings import Finding, Key, key_of, limits
 from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, records
 from safetensorops._findings.reports.process_status import Crash, Process
 from safetensorops._findings.reports.records import NULL, Fields
@@ -47,6 +47,7 @@ class Report:
 
     processes: dict[str, Process] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    is_over_limit: bool = False
     _has_gaps: bool = False
     _first: dict[Key, tuple[Finding, str | None]] = field(default_factory=dict)
     _sightings: dict[Key, dict[str, Occurrence]] = field(default_factory=dict)
@@ -103,6 +104,9 @@ class Report:
                     self._has_gaps |= '"finding"' in line or '"crash"' in line
         except OSError as error:
             self._cannot_read(path, error.strerror)
+        except limits.TooLargeError as error:
+            self._cannot_read(path, error)
+            self.is_over_limit = True
         except _OtherVersionError as error:
             self._cannot_read(path, f"its format is version {error}, not {VERSION}; upgrade safetensorops")
         else:
@@ -151,9 +155,12 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     with open(path, "rb") as raw:
         encoding = json.detect_encoding(raw.peek(4)[:4])
         with io.TextIOWrapper(raw, encoding, errors="replace") as text:
-            # Files that were joined have marks in their midst, and a crash of the machine can leave zeros.
-            stripped = (line.strip("\ufeff\0\x1a \t\n") for line in text)
-            yield from ((number, line) for number, line in enumerate(stripped, 1) if line)
+            for number, line in enumerate(iter(lambda: text.readline(limits.REPORT_LINE + 1), ""), 1):
+                if len(line) > limits.REPORT_LINE:
+                    raise limits.TooLargeError(f"line {number}", limits.REPORT_LINE)
+                # Files that were joined have marks in their midst, and a crash of the machine can leave zeros.
+                if stripped := line.strip("\ufeff\0\x1a \t\n"):
+                    yield number, stripped
 
 
 def _parsed(line: str) -> Any:

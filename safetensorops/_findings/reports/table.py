@@ -11,7 +11,7 @@ from safetensorops._findings.reports import VERSION, ranks
 from safetensorops._findings.reports.process_status import Crash, Process, place_in
 from safetensorops._findings.reports.reader import Merged, Report
 from safetensorops._findings.reports.records import fields_of
-from safetensorops._findings.reports.wording import ITEMS_SHOWN, aligned, counted, named_ranks, printable, ranges, some
+from safetensorops._findings.wording import ITEMS_SHOWN, aligned, counted, named_ranks, printable, ranges, some
 
 _FRAMES_SHOWN = 8
 

@@ -27,5 +27,6 @@ FORKED_THREAD_POOL = Rule(
 @FORKED_THREAD_POOL.after("os.fork", "os.forkpty")
 def start_afresh(result: int | tuple[int, int]) -> None:
     # Stopping the parent's pool instead would hang a parent that has itself inherited one.
-    if (result if isinstance(result, int) else result[0]) == 0:
+    # A fork is no fault, since most children start no parallel operation. So there is no finding, even without repairs.
+    if (result if isinstance(result, int) else result[0]) == 0 and FORKED_THREAD_POOL.may_repair():
         openmp.forget_workers()

@@ -9,7 +9,9 @@ ITEMS_SHOWN = 8
 
 
 def printable(text: str) -> str:
-    """Text from a file must not move the cursor, recolour the terminal or forge a line."""
+    """Other people's text, such as a module's name, must not move the cursor, recolour the terminal or forge a line."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
