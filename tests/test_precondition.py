@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
@@ -230,6 +231,20 @@ class TestCallersInCpp:
         precondition(f"aten::{operator}", rule=RULE, remedy="none")(lambda: None)
         with guard(strict=True):
             assert repr(work(counts)) == repr(before)
+
+    @pytest.mark.parametrize("dispatching", [nullcontext, enable_python_dispatcher])
+    @pytest.mark.parametrize("device", ["cpu", "meta"])
+    @pytest.mark.parametrize("operator", ["add", "mul_", "div", "floor_divide", "copy_"])
+    def test_numbers_reach_the_next_kernel_while_the_compiler_dispatches(self, operator, device, dispatching):
+        def work():
+            with dispatching():
+                counts = torch.arange(1, 5, dtype=torch.int32, device=device)
+                return repr((getattr(counts, operator)(2), counts.div(2, rounding_mode="floor")))
+
+        before = work()
+        precondition(f"aten::{operator}", rule=RULE, remedy="none")(lambda: None)
+        with guard(strict=True):
+            assert work() == before
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(["install", "define", "register"])], ids="-".join)

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -25,7 +26,8 @@ from safetensorops._system import garbage
 
 SCRIPT_CALLS = ("torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__")
 
-_KEY = "BackendSelect"
+_KEY, _PYTHON_DISPATCHER = "BackendSelect", "PythonDispatcher"
+_COMPOSITES = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _has_kernel = private.needed("torch._C._dispatch_has_kernel_for_dispatch_key")
 _handle_of = private.needed("torch._C._dispatch_find_schema_or_throw")
 _keys_after = private.needed("torch._C._dispatch_keyset_full_after")
@@ -99,8 +101,7 @@ class Kernel:
         """Torch has unwrapped a number that stood for a tensor, and wraps it again only for some operators."""
         with torch_function_disabled():
             if _wraps_numbers(self._schema):
-                self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
-                return self._call_kernel(keys.highestPriorityTypeId(), *args, **kwargs)
+                return self._kernel_for(keys)(*args, **kwargs)
             operands = [
                 torch.tensor(value, dtype=DTYPES_OF_NUMBERS[type(value)], device="cpu")
                 if index in self._operands and type(value) in DTYPES_OF_NUMBERS
@@ -108,6 +109,21 @@ class Kernel:
                 for index, value in enumerate(args)
             ]
             return self._redispatch(keys, *operands, **kwargs)
+
+    def _kernel_for(self, keys: Any) -> Callable[..., Any]:
+        """The kernel that a redispatch with these keys would reach."""
+        self._call_kernel = self._call_kernel or _overload_of(self._schema.operator, self._schema.overload)[1]
+        key = keys.highestPriorityTypeId()
+        if key.name != _PYTHON_DISPATCHER:
+            registered = (name for name in (key.name, *_COMPOSITES) if _has_kernel(self.name, name))
+            return partial(self._call_kernel, getattr(type(key), next(registered, key.name)))
+        # The compiler turns this key on. Called by name it starts from the top again, and so comes back here.
+        key = keys.remove(key).highestPriorityTypeId()
+        overload = getattr(
+            getattr(torch.ops.aten, self._schema.operator[len("aten::") :]), self._schema.overload or "default"
+        )
+        found = overload._dispatch_cache.get(key) or overload._get_dispatch(key)
+        return found if callable(found) else partial(self._call_kernel, found)
 
     def register(self) -> None:
         operator, overload = self._schema.operator, self._schema.overload
