@@ -64,7 +64,11 @@ BY_HAND: dict[str, Binding] = {
     "map2_": ("aten::map2_", ("Tensor(a!) self, Tensor x, Tensor y, t callable",), {}),
     "__getitem__": ("aten::__getitem__", ("Tensor(a) self, Any index",), {}),
     "__setitem__": ("aten::__setitem__", ("Tensor(a!) self, Any index, Any value",), {}),
-    "compile": (graphs.INPUT, ("Tensor(a!) self, t size, t stride, t? name=None",), {}),
+    "compile": (
+        graphs.INPUT,
+        tuple(f"{kind} self, t size, t stride, t? name=None" for kind in ("Tensor(a!)", "Tensor(a!)[]")),
+        {},
+    ),
 }
 
 RENAMED = {

@@ -73,8 +73,9 @@ def python_routes() -> Iterator[Route]:
     for name, native in vars(NATIVE_TYPE).items():
         if type(native) is types.MethodDescriptorType or name in ("__getitem__", "__setitem__"):
             yield Route(f"torch.Tensor.{name}", _operator(name), Style.METHOD, native)
-    if type(native := private.optional(graphs.ENTRY)) is types.BuiltinFunctionType:
-        yield Route("torch.compile", graphs.INPUT, Style.FUNCTION, native)
+    for native in map(private.optional, graphs.ENTRIES):
+        if type(native) is types.BuiltinFunctionType:
+            yield Route("torch.compile", graphs.INPUT, Style.FUNCTION, native)
     yield from _collective_routes()
 
 
