@@ -229,5 +229,5 @@ def test_listeners_hear_only_their_events():
 
 @pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="other releases lack some")
 def test_targets_are_spelt_right():
-    paths = (*file_writers.MAPPERS, *file_writers.WRITERS, file_writers.WRITE_RECORD)
+    paths = (*file_writers.MAPPERS, *file_writers.WRITERS)
     assert [path for path in paths if find_target(path) is None] == []

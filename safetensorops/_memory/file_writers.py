@@ -13,6 +13,3 @@ WRITERS = (
     "torch._C._save_parameters",
 )
 """Each takes the file's name second, or as `filename` or `file_name`."""
-
-WRITE_RECORD = "torch._C.PyTorchFileWriter.write_record"
-"""How torch.save reads a storage, which is its third argument."""

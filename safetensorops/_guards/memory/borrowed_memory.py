@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.access import on_access
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import UNREADABLE
 from safetensorops._checking.scripts import follow_into_scripts
@@ -18,9 +18,9 @@ from safetensorops._guards.memory import lenders
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import has_no_allocator, is_instance, lost_its_buffer
 from safetensorops._memory import entry_points
+from safetensorops._memory.access import TOUCH, Access, Kind
 from safetensorops._memory.geometry import bytes_needed
 from safetensorops._memory.watchlist import Watchlist
-from safetensorops._operators.call import Call
 
 _REMEDY = "clone() the tensor while its source is intact, or drop it before the source is closed or resized"
 
@@ -67,46 +67,36 @@ def start_looking(*_: Any, **__: Any) -> None:
     _USES_BUFFERS.set(True)
 
 
-@BORROWED_MEMORY.before(EVERY_OPERATOR, when=_USES_BUFFERS.when_set & lost_its_buffer())
-def check_operands(call: Call, /) -> None:
-    if any(map(_lost_loan, call.tensors())):
-        _check_intact(call.reads + call.writes)
-
-
-@BORROWED_MEMORY.before(*entry_points.EXPORTS, when=_USES_BUFFERS.when_set & lost_its_buffer("tensor"))
-def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
-    _check_intact([tensor])
-
-
-def _lost_loan(tensor: Tensor) -> lenders.Loan | None:
-    storage = storage_of(tensor)
-    if storage is None or storages.is_resizable(storage) or layout.why_no_lenders() or not tensor.numel():
-        return None
-    loan = lenders.loan_of(storage)
-    extent = None if loan is None else lenders.present_extent(loan.owner)
-    if extent is None or bytes_needed(tensor) > storage.nbytes():  # the latter is not its owner's fault
-        return None
-    return None if tensor.data_ptr() in extent and storage.data_ptr() + bytes_needed(tensor) <= extent.stop else loan
-
-
-UNREADABLE.append(_lost_loan)
-
-
-def _check_intact(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        if (loan := _lost_loan(tensor)) is not None:
+@on_access(BORROWED_MEMORY, TOUCH, lambda *arguments: _USES_BUFFERS.when_set & lost_its_buffer(*arguments))
+def check_intact(accesses: list[Access]) -> None:
+    for access in accesses:
+        if (loan := _lost_loan(access.storage, access.tensor)) is not None:
             BORROWED_MEMORY.report(
-                f"a tensor of size {tuple(tensor.shape)} borrows from a {type(loan.owner).__name__} "
-                "that has since been closed, emptied or moved",
+                f"{access} borrows from a {type(loan.owner).__name__} that has since been closed, emptied or moved",
                 cause=loan.place,
             )
             return
 
 
+def _lost_loan(storage: UntypedStorage | None, tensor: Tensor | None) -> lenders.Loan | None:
+    """The loan whose owner no longer holds what the tensor needs of the storage, or without a tensor all of it."""
+    if storage is None or storages.is_resizable(storage) or layout.why_no_lenders():
+        return None
+    loan, needed = lenders.loan_of(storage), storage.nbytes() if tensor is None else bytes_needed(tensor)
+    extent = None if loan is None else lenders.present_extent(loan.owner)
+    if extent is None or not 0 < needed <= storage.nbytes():  # a storage that is too short is not its owner's fault
+        return None
+    first = (storage if tensor is None else tensor).data_ptr()
+    return None if first in extent and storage.data_ptr() + needed <= extent.stop else loan
+
+
+UNREADABLE.append(lambda tensor: _lost_loan(storage_of(tensor), tensor))
+
+
 @BORROWED_MEMORY.before(entry_points.SET_DATA, when=has_no_allocator("value"), runs_on_fallback=True)
 def pin_assigned_memory(_: Tensor, value: Any, /) -> None:
     if (storage := storage_of(value)) is not None and storage not in _pins:
-        _check_intact([value])
+        check_intact([Access(Kind.READ, storage, value)])
         _pin(BORROWED_MEMORY, value)
 
 

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
+from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import EVERY_OPERATOR
 from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storages
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_functional, storage_of
-from safetensorops._guards.memory.reallocation import Reallocation, before_reallocation, forbid_growth
+from safetensorops._guards.memory.reallocation import forbid_growth
 from safetensorops._hooks.core import log_base
 from safetensorops._hooks.triggers import OUT, has_no_memory, not_resizable, watched
 from safetensorops._memory import entry_points
+from safetensorops._memory.access import Access, Kind
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call
 
@@ -84,10 +86,11 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
 LIVE_EXPORT.notes(entry_points.NUMPY, by=partial(log_base, _array_aliases))
 
 
-@before_reallocation(LIVE_EXPORT, partial(watched, _exported.addresses))
-def check_reallocation(request: Reallocation) -> None:
-    if request.storage.resizable() and _live_exports(request.storage):
-        _report(request.storage, f"reallocating {request.storage.nbytes()} bytes as {request.nbytes}")
+@on_access(LIVE_EXPORT, Kind.MOVE, partial(watched, _exported.addresses))
+def check_reallocation(moves: list[Access]) -> None:
+    for move in moves:
+        if move.new_nbytes is not None and move.storage.resizable() and _live_exports(move.storage):
+            _report(move.storage, f"reallocating {move.storage.nbytes()} bytes as {move.new_nbytes}")
 
 
 @LIVE_EXPORT.before(EVERY_OPERATOR, when=watched(_exported.addresses, OUT))

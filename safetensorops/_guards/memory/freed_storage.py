@@ -14,17 +14,19 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
-from safetensorops._checking.guards import EVERY_OPERATOR, Operator
+from safetensorops._checking.access import on_access
+from safetensorops._checking.guards import Operator
 from safetensorops._checking.rule import Rule, Tracker
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.reallocation import predicted_shapes
-from safetensorops._hooks.triggers import nonempty, overruns, shrinks, watched
+from safetensorops._hooks.triggers import Trigger, nonempty, overruns, shrinks, watched
 from safetensorops._memory import entry_points
+from safetensorops._memory.access import TOUCH, Access, Kind
 from safetensorops._memory.geometry import bytes_needed
 from safetensorops._memory.watchlist import Watchlist
-from safetensorops._operators.call import Call
 from safetensorops._operators.integers import as_integer
+from safetensorops._operators.selectors import Argument
 
 SHRINKING = Tracker("shrinking")
 
@@ -65,7 +67,11 @@ def _watch(storage: UntypedStorage | None, nbytes: Any, /) -> None:
         SHRUNK.put(storage, causes.here())
 
 
-follow_into_scripts(FREED_STORAGE, watched(SHRUNK.addresses) & overruns())
+def _may_be_short(*arguments: Argument) -> Trigger:
+    return watched(SHRUNK.addresses, *arguments) & overruns(*arguments)
+
+
+follow_into_scripts(FREED_STORAGE, _may_be_short())
 
 
 def where_shrunk(storage: UntypedStorage) -> str | None:
@@ -87,17 +93,13 @@ def report_short(rule: Rule, tensors: Iterable[Tensor]) -> None:
         )
 
 
-@FREED_STORAGE.before(EVERY_OPERATOR, when=watched(SHRUNK.addresses) & overruns())
-def check_operands(call: Call, /) -> None:
-    regrown: set[int] = set()  # torch gives new memory to an `out` whose shape it changes
-    if any(map(is_short, call.outs)) and (shapes := predicted_shapes(call)) is not None:
+@on_access(FREED_STORAGE, TOUCH, _may_be_short)
+def check_accesses(accesses: list[Access]) -> None:
+    call, regrown = accesses[0].call, set()  # torch gives new memory to an `out` whose shape it changes
+    if call is not None and any(map(is_short, call.outs)) and (shapes := predicted_shapes(call)) is not None:
         regrown = {id(out) for out, shape in zip(call.outs, shapes, strict=True) if out.shape != shape}
-    report_short(FREED_STORAGE, call.reads + [tensor for tensor in call.writes if id(tensor) not in regrown])
-
-
-@FREED_STORAGE.before(*entry_points.EXPORTS, when=watched(SHRUNK.addresses, "tensor") & overruns("tensor"))
-def check_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
-    report_short(FREED_STORAGE, [tensor])
+    needed = (each.tensor for each in accesses if each.kind is not Kind.WRITE or id(each.tensor) not in regrown)
+    report_short(FREED_STORAGE, (tensor for tensor in needed if tensor is not None))
 
 
 @FREED_STORAGE.before(entry_points.SAVE, when=nonempty(SHRUNK.addresses))

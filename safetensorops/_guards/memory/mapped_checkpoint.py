@@ -10,13 +10,14 @@ import threading
 from bisect import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
 from safetensorops._checking import causes
-from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.access import on_access
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import storages
 from safetensorops._compat.tensors import storage_of
@@ -24,10 +25,10 @@ from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import remapping
 from safetensorops._hooks import audit
 from safetensorops._hooks.triggers import given, watched
-from safetensorops._memory import entry_points, file_writers, mappings
+from safetensorops._memory import file_writers, mappings
+from safetensorops._memory.access import TOUCH, Access
 from safetensorops._memory.mappings import Mapping
 from safetensorops._memory.watchlist import Watchlist
-from safetensorops._operators.call import Call
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 
@@ -184,20 +185,10 @@ def _full_name(path: Any, folder: int | None) -> str:
     return os.path.realpath(os.path.join("" if folder is None else f"/dev/fd/{folder}", os.fsdecode(path)))
 
 
-@MAPPED_CHECKPOINT.before(EVERY_OPERATOR, when=watched(_rescued.addresses))
-def before_use(call: Call, /) -> None:
-    for tensor in call.reads + call.writes:
-        before_export(tensor)
-
-
-@MAPPED_CHECKPOINT.before(*entry_points.EXPORTS, when=watched(_rescued.addresses, "tensor"))
-def before_export(tensor: Tensor, /, *_: Any, **__: Any) -> None:
-    _tell_of(storage_of(tensor))
-
-
-@MAPPED_CHECKPOINT.before(file_writers.WRITE_RECORD, when=watched(_rescued.addresses))
-def before_saving(_writer: Any, _name: str, data: Any, /, *_: Any) -> None:
-    _tell_of(storages.untyped(data))
+@on_access(MAPPED_CHECKPOINT, TOUCH, partial(watched, _rescued.addresses))
+def before_use(accesses: list[Access]) -> None:
+    for access in accesses:
+        _tell_of(access.storage)
 
 
 def _tell_of(storage: UntypedStorage | None) -> None:

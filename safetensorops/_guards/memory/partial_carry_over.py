@@ -12,9 +12,10 @@ from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.memory.reallocation import SET, sizes_asked
+from safetensorops._guards.memory.reallocation import SET
 from safetensorops._hooks.triggers import other_kind, unstrided
 from safetensorops._memory import entry_points
+from safetensorops._memory.resizing import sizes_asked
 from safetensorops._operators.call import Call
 
 PARTIAL_ASSIGNMENT = Rule(

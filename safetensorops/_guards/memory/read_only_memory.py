@@ -5,15 +5,14 @@ from __future__ import annotations
 import mmap
 
 from safetensorops._checking import causes
-from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.access import on_access
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import layout
-from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory import lenders
-from safetensorops._hooks.triggers import WRITTEN, borrowed_read_only, read_only, watched
-from safetensorops._operators.call import Call
-from safetensorops._operators.selectors import ANY_ARGUMENT
+from safetensorops._hooks.triggers import Trigger, borrowed_read_only, read_only, watched
+from safetensorops._memory.access import Access, Kind
+from safetensorops._operators.selectors import ANY_ARGUMENT, Argument
 
 _REMEDY = "write to a clone(), or use the out-of-place form of the operation"
 
@@ -42,9 +41,11 @@ READ_ONLY_BUFFER = Rule(
 def _declare(rule: Rule, *, protected: bool) -> None:
     """Both rules work alike. They differ in whether the pages themselves are protected."""
     owner = mmap.mmap if protected else None
-    follow_into_scripts(
-        rule, borrowed_read_only(ANY_ARGUMENT, owner=owner) | watched(lenders.noted.addresses, ANY_ARGUMENT)
-    )
+
+    def may_be_read_only(*arguments: Argument) -> Trigger:
+        return borrowed_read_only(*arguments, owner=owner) | watched(lenders.noted.addresses, *arguments)
+
+    follow_into_scripts(rule, may_be_read_only(ANY_ARGUMENT))
     rule.notes(
         *lenders.BUFFER_BORROWERS,
         *lenders.ARRAY_BORROWERS,
@@ -52,17 +53,14 @@ def _declare(rule: Rule, *, protected: bool) -> None:
         when=read_only(ANY_ARGUMENT, owner=owner),
     )
 
-    @rule.before(
-        EVERY_OPERATOR, when=borrowed_read_only(WRITTEN, owner=owner) | watched(lenders.noted.addresses, WRITTEN)
-    )
-    def check_write(call: Call, /) -> None:
-        for tensor in call.writes:
-            loan = lenders.loan_of(storage_of(tensor))
-            if loan is None or not loan.is_read_only or not tensor.numel():
+    @on_access(rule, Kind.WRITE, may_be_read_only)
+    def check_writes(writes: list[Access]) -> None:
+        for write in writes:
+            loan = lenders.loan_of(write.storage)
+            if loan is None or not loan.is_read_only or not write.region.nbytes:
                 continue
             if protected == (isinstance(loan.owner, mmap.mmap) and lenders.is_read_only(loan.owner)):
-                fault = f"a tensor of size {tuple(tensor.shape)} lies in a read-only {loan.lender_type}"
-                rule.report(fault, cause=loan.place)
+                rule.report(f"{write} lies in a read-only {loan.lender_type}", cause=loan.place)
                 return
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import EVERY_OPERATOR, aten
 from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import storage_flags, storages
@@ -17,10 +18,7 @@ from safetensorops._guards.memory.reallocation import (
     RESIZES,
     SET,
     Former,
-    Reallocation,
-    before_reallocation,
     forbid_growth,
-    geometry_asked,
     on_the_same_storage,
 )
 from safetensorops._hooks.handlers import Outcome
@@ -33,7 +31,10 @@ from safetensorops._hooks.triggers import (
     overruns,
     product_outside,
 )
+from safetensorops._memory import entry_points
+from safetensorops._memory.access import Access, Kind
 from safetensorops._memory.geometry import Geometry, bytes_needed
+from safetensorops._memory.resizing import geometry_asked
 from safetensorops._operators.call import Call
 from safetensorops._operators.integers import INT64_MAX
 
@@ -87,11 +88,23 @@ def check_geometry(call: Call, /) -> None:
 # shared-growth
 
 
-@before_reallocation(SHARED_GROWTH, has_no_allocator, runs_on_fallback=True)
-def check_shared_growth(request: Reallocation) -> None:
-    # Freeing needs no allocator, but every other size does, even a smaller one.
-    if request.nbytes > 0 and storages.crashes_if_grown(request.storage):
-        SHARED_GROWTH.report(f"shared memory of {request.storage.nbytes()} bytes cannot become {request.nbytes} bytes")
+@on_access(SHARED_GROWTH, Kind.MOVE, has_no_allocator, runs_on_fallback=True)
+def check_shared_growth(moves: list[Access]) -> None:
+    for move in moves:
+        # Freeing needs no allocator, but every other size does, even a smaller one.
+        if move.new_nbytes and storages.crashes_if_grown(move.storage):
+            SHARED_GROWTH.report(
+                f"shared memory of {move.storage.nbytes()} bytes cannot become {move.new_nbytes} bytes"
+            )
+
+
+@SHARED_GROWTH.before(entry_points.STORAGE_NEW, when=has_no_allocator("storage"))
+def check_new_storage(storage: UntypedStorage, /) -> None:
+    if storages.allocator_of(storage) == 0:
+        SHARED_GROWTH.report(
+            "new() needs the storage's allocator, and loaded, borrowed or shared memory has none",
+            remedy="use torch.UntypedStorage(0, device=storage.device)",
+        )
 
 
 @SHARED_GROWTH.before(EVERY_OPERATOR, when=has_no_allocator(OUT))
