@@ -1,8 +1,10 @@
 #include "address_map.h"
 
+#include <stdbool.h>
+
 enum { FIRST_CAPACITY = 64, SLOTS_PER_ENTRY = 4 /* sparse, because most look-ups are misses */ };
 
-uint64_t address_sets_epoch = 1;
+uint64_t address_sets_state = 1;
 
 static int grow(AddressMap *map)
 {
@@ -68,6 +70,14 @@ static void *as_address(PyObject *number)
     return address;
 }
 
+/* Even, so that the state is never 0, and scrambled, so that no few sets cancel each other out. */
+static uint64_t fingerprint(const PyObject *set)
+{
+    uint64_t bits = (uint64_t)(uintptr_t)set * 0x9E3779B97F4A7C15ull;
+    bits = (bits ^ bits >> 31) * 0xBF58476D1CE4E5B9ull;
+    return (bits ^ bits >> 29) << 1;
+}
+
 static int set_put(PyObject *self, PyObject *number, PyObject *note)
 {
     AddressMap *map = &((AddressSet *)self)->map;
@@ -76,11 +86,14 @@ static int set_put(PyObject *self, PyObject *number, PyObject *note)
         return -1;
     }
     PyObject *former = address_map_get(map, address);
-    address_sets_epoch += map->count == (note == NULL);
+    bool was_empty = map->count == 0;
     if (note == NULL) {
         address_map_remove(map, address);
     } else if (address_map_put(map, address, note) < 0) {
         return -1;
+    }
+    if (was_empty != (map->count == 0)) {
+        address_sets_state ^= fingerprint(self);
     }
     Py_XINCREF(note);
     Py_XDECREF(former); /* last, since it may run code that comes back here */

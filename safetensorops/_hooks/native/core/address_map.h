@@ -46,7 +46,7 @@ typedef struct {
 
 extern PyTypeObject AddressSetType;
 
-/* Changes at least whenever some AddressSet gains its first member or loses its last. Never 0. */
-extern uint64_t address_sets_epoch;
+/* A hash of which AddressSets have members. A training step goes round the same few values. Never 0. */
+extern uint64_t address_sets_state;
 
 #endif

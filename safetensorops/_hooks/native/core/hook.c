@@ -15,25 +15,24 @@ static uint64_t find_armed(const Hook *hook, unsigned traits)
     return armed;
 }
 
-static inline uint64_t armed_for(Hook *hook, unsigned traits)
+static inline const Armed *armed_for(Hook *hook, unsigned traits)
 {
-    if (hook->epoch != address_sets_epoch) {
-        hook->epoch = address_sets_epoch;
-        hook->known = 0;
-        hook->is_quiet = find_armed(hook, ALL_TRAITS & ~HAS_KEYWORDS) == 0;
+    uint64_t key = address_sets_state + 2 * traits;
+    Armed *pair = &hook->armed[(key * 0x9E3779B97F4A7C15ull) >> (64 - ARMED_BITS) & ~1u];
+    if (pair[0].key != key && pair[1].key != key) {
+        pair[1] = pair[0];
+        pair[0] = (Armed){key, find_armed(hook, traits), find_armed(hook, ALL_TRAITS & ~HAS_KEYWORDS) == 0};
     }
-    if (!(hook->known >> traits & 1)) {
-        hook->armed[traits] = find_armed(hook, traits);
-        hook->known |= 1u << traits;
-    }
-    return hook->armed[traits];
+    return &pair[pair[0].key != key];
 }
 
-uint64_t hook_fired(Hook *hook, const Call *call)
+uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet)
 {
     const void *signatures[CACHE_KEY_KINDS] = {NULL};
     uint64_t fired = 0;
-    for (uint64_t rest = armed_for(hook, traits_of(call)); rest != 0; rest &= rest - 1) {
+    const Armed *armed = armed_for(hook, traits_of(call));
+    *is_quiet = armed->is_quiet;
+    for (uint64_t rest = armed->handlers; rest != 0; rest &= rest - 1) {
         const Handler *handler = &hook->handlers[lowest_bit(rest)];
         if (!trigger_fires(handler->trigger, call)) {
             continue;

@@ -37,12 +37,17 @@ typedef struct {
     PyObject *callback;
 } Handler;
 
+/* The handlers that can fire on a call, given its traits and the state of the address sets. */
+typedef struct {
+    uint64_t key, handlers;
+    bool is_quiet; /* in this state, no handler can fire on any call without keywords */
+} Armed;
+
+enum { ARMED_BITS = 6, ARMED_SLOTS = 1 << ARMED_BITS };
+
 typedef struct {
     PyObject_VAR_HEAD
-    uint64_t epoch;                 /* of the address sets, in which the next three hold */
-    bool is_quiet;                  /* no handler can fire on a call without keywords */
-    uint32_t known;                 /* a bit for each entry of `armed` that has been worked out */
-    uint64_t armed[ALL_TRAITS + 1]; /* by a call's traits, the handlers that can fire on it */
+    Armed armed[ARMED_SLOTS];
     bool sees_checks;  /* whether it also fires for the calls that a check makes */
     Selector mutated;  /* the arguments whose geometry the call may change */
     PyObject *owner;   /* the tuple that keeps the members alive */
@@ -52,7 +57,7 @@ typedef struct {
 extern PyTypeObject HookType;
 
 /* A bit for each handler that must see the call. This is all that a safe call pays. */
-uint64_t hook_fired(Hook *hook, const Call *call);
+uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet);
 
 /* The handler need not see this call's signature again. */
 int handler_remember(Handler *handler, const Call *call);

@@ -22,7 +22,7 @@ static void attach(const Plan *plan, Py_ssize_t index)
     Site *site = plan->entries[index].site;
     site->entry = index;
     site->hook = plan->entries[index].hook;
-    site->quiet_epoch = 0;
+    site->quiet_state = 0;
 }
 
 static int settle_site(Site *site)

@@ -16,7 +16,7 @@ typedef enum {
 typedef void (*AnyFunction)(void);
 
 struct Site {
-    uint64_t quiet_epoch; /* while the address sets are in this epoch, no call without keywords can fire */
+    uint64_t quiet_state; /* while the address sets are in this state, no call without keywords can fire */
     AnyFunction original;
     SiteKind kind;
     int flags; /* of a builtin or method */

@@ -91,9 +91,10 @@ static PyObject *consult_hook(Site *site, const Call *call)
         return NULL;
     }
     Hook *hook = site->hook;
-    uint64_t fired = hook == NULL ? 0 : hook_fired(hook, call);
-    if (hook != NULL && hook->is_quiet) {
-        site->quiet_epoch = hook->epoch;
+    bool is_quiet = false;
+    uint64_t state = address_sets_state, fired = hook == NULL ? 0 : hook_fired(hook, call, &is_quiet);
+    if (is_quiet) {
+        site->quiet_state = state;
     }
     return fired == 0 ? site_call_original(site, call) : dispatch(site, fired, call);
 }
@@ -101,7 +102,7 @@ static PyObject *consult_hook(Site *site, const Call *call)
 /* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
 static inline PyObject *enter(Site *site, const Call *call)
 {
-    bool is_quiet = call->kwnames == NULL && call->kwargs == NULL && site->quiet_epoch == address_sets_epoch;
+    bool is_quiet = call->kwnames == NULL && call->kwargs == NULL && site->quiet_state == address_sets_state;
     return is_quiet ? site_call_original(site, call) : consult_hook(site, call);
 }
 
