@@ -80,6 +80,8 @@ class Call:
         condition = corrections.READS_IF.get(self.operator)
         if self._is_idle():
             return []
+        if self.operator in corrections.READS_ONLY:
+            return corrections.READS_ONLY[self.operator](self.arguments)
         if condition is not None and not condition(self.arguments):
             return tensors_in([self.arguments.get("index")])
         is_updated = self.operator not in corrections.OVERWRITES or not self._writes_in_place()

@@ -66,7 +66,7 @@ OVERWRITES = frozenset(
     + _c10d("alltoall_ alltoall_base_ broadcast_ gather_ recv_ recv_any_source_ reduce_scatter_ scatter_")
     + _c10d("reduce_scatter_tensor_coalesced_")
     + _functional("broadcast_ irecv all_gather_into_tensor_out reduce_scatter_tensor_out")
-    + ["fsdp::copy_", graphs.INPUT]
+    + ["fsdp::copy_"]
 )
 """They do not read what they write in place."""
 
@@ -101,14 +101,17 @@ WRITES_IF: dict[str, Condition] = {
     "aten::copy_": lambda arguments: arguments["self"] is not arguments["src"],
     **dict.fromkeys(_c10d("broadcast_") + _functional("broadcast_"), collectives.receives_broadcast),
     **dict.fromkeys(_c10d("allreduce_ reduce_") + _functional("all_reduce_"), collectives.stores_reduction),
-    graphs.INPUT: lambda arguments: graphs.use_of_input().is_written,
 }
 """When the condition fails, what would have been written in place is at most read."""
 
 WRITES_ONLY: dict[str, Callable[[Arguments], list[Tensor]]] = {
     "_c10d_functional::batch_p2p_ops": collectives.receiving_in_batch,
+    graphs.INPUT: graphs.written_by_kernels,
 }
 """They write only some members of a list."""
+
+READS_ONLY: dict[str, Callable[[Arguments], list[Tensor]]] = {graphs.INPUT: graphs.read_by_kernels}
+"""They read only some."""
 
 
 def destination_of(arguments: Arguments) -> tuple[torch.device, Any]:
@@ -189,6 +192,5 @@ READS_IF: dict[str, Condition] = {
     "aten::sum_to_size": lambda arguments: arguments["self"].shape != arguments["size"],
     "aten::einsum": lambda arguments: len(arguments["tensors"]) > 1,  # one alone may be merely permuted
     "aten::__getitem__": lambda arguments: not is_basic(arguments["index"]),
-    graphs.INPUT: lambda arguments: graphs.use_of_input().is_read,
 }
 """Composites that return their first operand, or a view of it, unless the condition holds."""

@@ -39,11 +39,6 @@ def written_by_kernels(arguments: Mapping[str, Any]) -> list[Tensor]:
     return [tensor for tensor, use in _uses(arguments) if use.is_written]
 
 
-def use_of_input() -> Use:
-    uses = _asserted_uses()
-    return Use(any(use.is_read for use in uses), bool(uses) and all(use.is_written for use in uses))
-
-
 def _uses(arguments: Mapping[str, Any]) -> list[tuple[Tensor, Use]]:
     asserted = arguments["self"]
     return list(zip([asserted] if isinstance(asserted, Tensor) else asserted, _asserted_uses(), strict=False))

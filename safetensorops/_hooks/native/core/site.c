@@ -13,7 +13,8 @@ static bool is_slot_named(PyObject *target, const char *name)
 static AnyFunction *vectorcall_field(PyObject *target)
 {
     PyTypeObject *type = Py_TYPE(target);
-    if (!PyType_HasFeature(type, Py_TPFLAGS_HAVE_VECTORCALL) || type->tp_descr_get != NULL || PyType_Check(target)) {
+    bool may_be_bypassed = (type->tp_descr_get != NULL && !PyFunction_Check(target)) || PyType_Check(target);
+    if (!PyType_HasFeature(type, Py_TPFLAGS_HAVE_VECTORCALL) || may_be_bypassed) {
         return NULL;
     }
     AnyFunction *field = (AnyFunction *)((char *)target + type->tp_vectorcall_offset);
