@@ -52,6 +52,13 @@ class Finding:
         return "\n".join(map(printable, lines))
 
 
+class Verdict(NamedTuple):
+    """What the settings made of one occurrence of a finding."""
+
+    policy: str
+    refused: bool
+
+
 Key = tuple[str, str, int, bool, str]
 
 

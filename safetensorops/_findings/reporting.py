@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from safetensorops._findings import (
     Finding,
@@ -18,6 +18,7 @@ from safetensorops._findings import (
     Key,
     UnsafeOperationError,
     UnsafeOperationWarning,
+    Verdict,
     comments,
     context,
     key_of,
@@ -33,8 +34,17 @@ _lock = threading.RLock()  # re-entrant for signal handlers
 _log = FindingLog()
 _logged: set[Key] = set()
 
-refusal_listeners: list[Callable[[Finding], None]] = []
-"""Told of each refusal, in whichever thread, before the program can swallow it."""
+
+class Referee(Protocol):
+    """A test run, which is told of each finding in whichever thread, before the program can swallow it."""
+
+    def excuses(self, finding: Finding) -> bool:
+        """Whether a finding that falls under `raise` is to be logged instead."""
+
+    def note(self, finding: Finding, verdict: Verdict) -> None: ...
+
+
+referee: Referee | None = None
 
 
 def findings() -> list[Finding]:
@@ -82,22 +92,26 @@ def report(
     file, line, _ = places.describe(origin.place) if origin else _stand_in(cause)
     caller = places.describe(origin.caller).place if origin and origin.caller else None
     finding = Finding(rule, operation, message, remedy, file, line, cause, repaired, caller=caller)
-    refusal = error if policy == "raise" else None
+    may_refuse = error is not None and policy == "raise"
     scopes = context.listening_scopes()
     is_repeat = finding in _log and all(finding in scope.log for scope in scopes)
-    if origin and (refusal or subscribers.subscriptions or not is_repeat):  # a mere count is spared the stack
+    if origin and (may_refuse or referee or subscribers.subscriptions or not is_repeat):  # a mere count needs no stack
         finding = replace(finding, stack=places.stack_of(origin))
+    if policy == "raise" and referee is not None and referee.excuses(finding):
+        policy = "log"
+    refusal = error if policy == "raise" else None
+    verdict = Verdict(policy, refusal is not None)
     with _lock:
         entry = _log.add(finding)
         for scope in scopes:
             scope.log.add(finding)
-    if complaint := current.add(entry):
+    if complaint := current.add(entry, verdict):
         after_check(complaint)
     if subscribers.subscriptions:
         after_check(partial(subscribers.tell, replace(finding, count=entry.count)))
+    if referee is not None:
+        referee.note(finding, verdict)
     if refusal is not None:
-        for listener in refusal_listeners:
-            listener(finding)
         raise _refusal(refusal, finding)
     if policy == "warn":
         after_check(partial(_warn, entry, origin.place.f_globals if origin else {}))

@@ -17,6 +17,18 @@ class Listener(NamedTuple):
     flags: int = 0
 
 
+_switched: tuple[Listener, ...] = ()
+_kept: list[Listener] = []
+
+
 def listen(listeners: Iterable[Listener]) -> None:
-    """Make exactly these listeners active."""
-    core.native.listen(tuple(listeners))
+    """Make exactly these listeners active, beside those that are kept."""
+    global _switched
+    _switched = tuple(listeners)
+    core.native.listen((*_switched, *_kept))
+
+
+def keep(listener: Listener) -> None:
+    """Make a listener active for the rest of the process."""
+    _kept.append(listener)
+    listen(_switched)

@@ -1,19 +1,26 @@
-"""What pytest loads in every run: an option and a marker. The rest is imported only if the option is given."""
+"""What pytest loads in every run: two options and a marker. The rest is imported only if an option is given."""
 
 from __future__ import annotations
 
 import pytest
 
 OPTION = "--safetensorops"
+BASELINE_OPTION = "--safetensorops-baseline"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("safetensorops").addoption(
+    group = parser.getgroup("safetensorops")
+    group.addoption(
         OPTION,
         nargs="?",
         const="on",
         metavar="SPEC",
         help=f"guard PyTorch during the run; {OPTION}=SPEC takes the words of the SAFETENSOROPS variable",
+    )
+    group.addoption(
+        BASELINE_OPTION,
+        metavar="FILE",
+        help=f"let the findings in this output of `safetensorops report --json` pass; it implies {OPTION}",
     )
 
 
@@ -31,8 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "safetensorops(policy=None, *, strict=None, rules=None, repair=None): "
         f"the guards' settings for this test, over those of {OPTION}",
     )
-    spec = config.getoption(OPTION)
-    if spec is not None:
+    spec, baseline = config.getoption(OPTION), config.getoption(BASELINE_OPTION)
+    if spec is not None or baseline is not None:
         from safetensorops._pytest_plugin.run import GuardedRun
 
-        config.pluginmanager.register(GuardedRun(spec, config.rootpath), "safetensorops-run")
+        config.pluginmanager.register(GuardedRun(config, spec or "on", baseline), "safetensorops-run")

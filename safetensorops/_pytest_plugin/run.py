@@ -4,37 +4,45 @@ from __future__ import annotations
 
 import os
 import sys
-import unittest
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from safetensorops import _startup
-from safetensorops._findings import Finding, UnsafeOperationError, project, reporting, reports, settings
-from safetensorops._findings.reports import table
+from safetensorops._findings import job, project, reporting, reports, settings
+from safetensorops._findings.project import Project
+from safetensorops._findings.reports import baseline, table
 from safetensorops._findings.reports.collection import Collection
 from safetensorops._findings.settings import VARIABLE, Options, SettingsError
+from safetensorops._findings.wording import printable
+from safetensorops._pytest_plugin.referee import Referee
 from safetensorops._runtime import activation
 from safetensorops._startup.finder import wait_for_torch
 
+_NAME = "safetensorops"
+
 
 class GuardedRun:
-    def __init__(self, spec: str, root: Path) -> None:
-        self._settings_file = _settings_file(root)
+    def __init__(self, config: pytest.Config, spec: str, baseline_file: str | None) -> None:
+        self._project = _project(config.rootpath)
         self._options = _options_of_run(spec)
-        self._refusals: dict[int, Finding] = {}  # those of the present phase that the test has not expected
+        self._known = None if baseline_file is None else _baseline(config, baseline_file)
+        self._strays: list[str] = []  # complaints about findings outside any test
         self._was_installed = activation.is_installed()
         self._collection = Collection()  # an xdist worker inherits the folder, so the summary covers it
+        # A folder for each worker tells it which children are its own.
+        folder = self._collection.folder / getattr(config, "workerinput", {}).get("workerid", "")
+        self._referee = Referee(folder, self._known)
+        self._is_controller = False
         self._patches = pytest.MonkeyPatch()
-        self._patches.setenv(reports.VARIABLE, str(self._collection.folder))
+        self._patches.setenv(reports.VARIABLE, str(folder))
         self._patches.setenv(VARIABLE, _startup.spell(self._options))
-        if self._settings_file is not None:  # tests change directory
-            self._patches.setenv(project.VARIABLE, str(self._settings_file))
-        self._patches.setattr(reporting, "refusal_listeners", [*reporting.refusal_listeners, self._note])
-        for expectation in (pytest.raises(Exception), unittest.TestCase().assertRaises(Exception)):
-            self._honour(type(expectation))
+        if self._project.file is not None:  # tests change directory
+            self._patches.setenv(job.VARIABLE, job.encoded(self._project.reading._replace(holds_everywhere=True)))
+        self._patches.setattr(reporting, "referee", self._referee)
+        self._referee.honour_expectations(self._patches)
         try:
             _obey_variable()
         except SettingsError as error:
@@ -52,12 +60,12 @@ class GuardedRun:
 
     def pytest_report_header(self) -> str:
         """It names the folder, which is all that is left to read if pytest itself crashes."""
-        file = f"; settings in {self._settings_file}" if self._settings_file else ""
+        file = f"; settings in {self._project.file}" if self._project.file else ""
         return f"safetensorops: {_startup.spell(self._options)}{file}; reports in {self._collection.folder}"
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._refusals.clear()
+        self._collect_strays()
         options = self._options
         for marker in reversed(list(item.iter_markers("safetensorops"))):
             try:
@@ -70,48 +78,60 @@ class GuardedRun:
         if os.environ.get(VARIABLE) != _startup.spell(self._options):
             self._switch_to(self._options)
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
-        report: pytest.TestReport = (yield).get_result()
-        swallowed, self._refusals = self._refusals, {}
-        if swallowed and report.passed:
-            report.outcome = "failed"
-            texts = dict.fromkeys(map(str, swallowed.values()))
-            report.longrepr = "\n".join(["an unsafe call was refused, and the error did not reach the test", *texts])
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        """The phase fails as if it had called `pytest.fail`, so that xfail and other plugins work as usual."""
+        findings, complaint = self._referee.take_outcome()
+        item.user_properties += [(_NAME, text) for text in findings if (_NAME, text) not in item.user_properties]
+        if complaint and call.excinfo is None:
+            try:
+                pytest.fail(complaint, pytrace=False)
+            except pytest.fail.Exception:
+                call.excinfo = pytest.ExceptionInfo.from_current()
+        yield
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._is_controller = True
+        self._strays += getattr(node, "workeroutput", {}).get(_NAME, ())
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._is_controller:  # whose children are the workers, which judge their own findings
+            self._collect_strays()
+        getattr(session.config, "workeroutput", {})[_NAME] = self._strays
+        if self._strays and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        terminalreporter.write_sep("=", "safetensorops")
-        terminalreporter.write_line(table.as_text(self._collection.read(), is_over=False))
+        report = self._collection.read()
+        new = None if self._known is None else baseline.new_among(report.merged(), self._known)
+        terminalreporter.write_sep("=", _NAME)
+        terminalreporter.write_line(table.as_text(report, new=new, is_over=False))
+        for complaint in dict.fromkeys(self._strays):
+            terminalreporter.write_line(f"\nThe run fails, as outside any test {complaint}", red=True)
+
+    def _collect_strays(self) -> None:
+        """What happens while a module is imported belongs to no test, and fails the run."""
+        self._strays += filter(None, [self._referee.take_outcome().complaint])
 
     def _switch_to(self, options: Options) -> None:
         os.environ[VARIABLE] = _startup.spell(options)
         _obey_variable()
 
-    def _note(self, finding: Finding) -> None:
-        self._refusals[id(finding)] = finding
 
-    def _honour(self, expectation: Any) -> None:
-        """A refusal that `pytest.raises` or `assertRaises` has caught is what the test was after."""
-        original = expectation.__exit__
-
-        def exit_(context: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-            __tracebackhide__ = True
-            is_expected = original(context, kind, error, traceback)
-            if is_expected:
-                for link in _chain(error):
-                    if isinstance(link, UnsafeOperationError):
-                        self._refusals.pop(id(link.finding), None)
-            return is_expected
-
-        self._patches.setattr(expectation, "__exit__", exit_)
-
-
-def _settings_file(root: Path) -> Path | None:
+def _project(root: Path) -> Project:
     try:
         settings.max_held_bytes()
-        return project.find(root).file
+        return project.find(root)
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def _baseline(config: pytest.Config, file: str) -> list[baseline.Known]:
+    try:
+        return baseline.read(config.invocation_params.dir / os.path.expanduser(file))
+    except baseline.BaselineError as error:
+        raise pytest.UsageError(printable(str(error))) from None
 
 
 def _options_of_run(spec: str) -> Options:
@@ -119,7 +139,7 @@ def _options_of_run(spec: str) -> Options:
     options = Options()
     for source, text in (("--safetensorops", spec), (VARIABLE, os.environ.get(VARIABLE, ""))):
         try:
-            options = settings.overlay(options, _startup.read(text))
+            options = settings.overrule(options, _startup.read(text))
         except ValueError as error:
             raise pytest.UsageError(f"{source}: {error}") from None
     return options
@@ -136,11 +156,3 @@ def _options_of_marker(
 def _obey_variable() -> None:
     if "torch" in sys.modules:
         activation.reinstall()
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen: set[int] = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -1,8 +1,10 @@
 /* A native library with a function for each way to crash. */
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 int *volatile nowhere = (int *)24;
@@ -54,4 +56,35 @@ static void exit_with_address(int number, siginfo_t *info, void *context) { _exi
 void install_own_handler(void)
 {
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = exit_with_address, .sa_flags = SA_SIGINFO}, NULL);
+}
+
+/* A virtual machine's faults are on purpose: its handler mends the page, or jumps out. On any other it gives up. */
+static char *volatile page;
+static sigjmp_buf landing;
+static volatile int jumps;
+
+static void mend_or_give_up(int number, siginfo_t *info, void *context)
+{
+    if (info->si_addr != page) {
+        signal(number, SIG_DFL);
+    } else if (jumps) {
+        siglongjmp(landing, 1);
+    } else {
+        mprotect(page, 1, PROT_WRITE);
+    }
+}
+
+void start_machine(void)
+{
+    page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = mend_or_give_up, .sa_flags = SA_SIGINFO}, NULL);
+}
+
+void fault_on_purpose(int should_jump)
+{
+    jumps = should_jump;
+    mprotect(page, 1, PROT_NONE);
+    if (sigsetjmp(landing, 1) == 0) {
+        *page = 1;
+    }
 }

@@ -24,7 +24,7 @@ import safetensorops
 from tests.core.support import needs_native
 from tests.isolation import isolated, python
 from tests.production.programs import command, line_of, records, write
-from tests.production.test_distributed_job import free_port
+from tests.production.test_distributed_job import finished, torchrun
 
 pytestmark = [
     needs_native,
@@ -267,6 +267,42 @@ def test_signal_that_the_program_survives_is_no_death_and_its_status_is_kept(tmp
     assert cli("report", "--expect-ranks", 2, folder)[1].endswith("but:\n    rank 1: ended with status 3\n")
 
 
+def start_machine(library):
+    ctypes.CDLL(library).start_machine()
+
+
+def crash_after_faults_on_purpose(library, jumps, name):
+    signal.setitimer(signal.ITIMER_REAL, 500, 300)
+    for _ in range(1000):
+        ctypes.CDLL(library).fault_on_purpose(jumps)
+    left, interval = signal.getitimer(signal.ITIMER_REAL)
+    assert 400 < left < 500 and interval == 300
+    call_native(library, name)
+
+
+@pytest.mark.parametrize("jumps", [False, True])
+@pytest.mark.parametrize(("name", "signal_name"), [("write_nowhere", "SIGSEGV"), ("give_up", "SIGABRT")])
+def test_faults_on_purpose_cost_no_timer_and_hide_no_crash(crash, library, folder, jumps, name, signal_name):
+    ended, death = crash(crash_after_faults_on_purpose, library, jumps, name, before=partial(start_machine, library))
+    assert ended == death["signal"] == signal_name and "call_native" in functions_of(death)
+    assert [record["kind"] for record in records(folder)] == ["crash", "survival", "crash"]
+
+
+@pytest.mark.parametrize("jumps", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_status_is_kept_after_a_fault_on_purpose(tmp_path, library, folder, cli, jumps):
+    source = f"""
+        import ctypes, sys
+        machine = ctypes.CDLL(sys.argv[1])
+        machine.start_machine()
+        import torch
+        machine.fault_on_purpose({jumps})
+        sys.exit(3)
+    """
+    assert python(write(tmp_path / "a.py", source), library, env={"SAFETENSOROPS": "1", "RANK": "0"}).returncode == 3
+    assert cli("report", folder)[0] == 0
+    assert cli("report", "--expect-ranks", 1, folder)[1].endswith("rank 0: ended with status 3\n")
+
+
 JOB = """
     import ctypes, resource, sys
     import torch
@@ -289,11 +325,8 @@ JOB = """
 
 def test_two_ranks_of_which_one_crashes_in_a_custom_operator(tmp_path, library):
     job = write(tmp_path / "train.py", JOB)
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    variables = {"SAFETENSOROPS": "log", "SAFETENSOROPS_REPORT": "found", "GLOO_SOCKET_IFNAME": loopback}
-    ended = python(*launcher, f"--master_port={free_port()}", job, library, env=variables, cwd=tmp_path)
-    assert ended.returncode == 1 and "SIGSEGV" in ended.stderr
+    status, errors = finished(torchrun(job, "log", library))
+    assert status == 1 and "SIGSEGV" in errors
 
     report = command("report", "--expect-ranks", 2, tmp_path / "found")
     first, _, *details = report.stdout.splitlines()[:6]

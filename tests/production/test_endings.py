@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import safetensorops
+from tests.core.support import needs_native
 from tests.isolation import python
 from tests.production.programs import VERSION_1, in_fork, line_of, records, write
 
@@ -81,6 +82,44 @@ def test_deaths_come_first_in_their_order(tmp_path, cli):
     assert "died alike: 2 processes of ranks 2-3 on node-a" in out
 
 
+def test_exceptions_and_exits_take_their_place_among_the_deaths(tmp_path, cli):
+    raised = {**START, "kind": "exception", "timestamp": 40.0, "exception": "KeyError", "message": "a\n\x1b[2J"}
+    exited = {**END, "status": 3, "timestamp": 60.0}
+    saved(tmp_path, process(0, CRASH), process(1, raised, {**END, "status": 1}), process(2, exited))
+    out = cli("report", tmp_path)[1]
+    assert [line for line in out.splitlines() if line.startswith("rank")] == [
+        "rank 1, node-a, ended with KeyError, died first",
+        "rank 0, node-a, SIGSEGV, died later",
+        "rank 2, node-a, ended with status 3, died later",
+    ]
+    assert "    KeyError: a\\n\\x1b[2J\n" in out
+    deaths = json.loads(cli("report", "--json", tmp_path)[1])["deaths"]
+    assert [(each["rank"], each["signal"], each["message"]) for each in deaths] == [
+        (1, None, raised["message"]),
+        (0, "SIGSEGV", None),
+        (2, None, None),
+    ]
+    assert deaths[0].keys() == deaths[1].keys()
+
+
+def test_terminated_ranks_are_grouped_with_the_odd_one_first(tmp_path, cli):
+    def at(line):
+        threads = [{"stack": [{"file": "train.py", "line": line, "function": "f"}]}]
+        return {**START, "kind": "termination", "timestamp": 50.0, "signal": "SIGTERM", "threads": threads}
+
+    ranks = [process(rank, at(9 if rank == 2 else 20)) for rank in range(5)]
+    launcher = process(
+        0, at(1), {**END, "status": 1, "exception": "SignalException"}, pid=9, rank_source="SLURM_PROCID"
+    )
+    out = cli("report", saved(tmp_path, *ranks, launcher, process(3, at(2), pid=7, worker=True)))[1]
+    assert [line for line in out.splitlines()[1:-1] if line and not line.startswith("    ")] == [
+        "  rank 2 on node-a stood at train.py:9",
+        "  ranks 0-1,3-4 on node-a stood at train.py:20",
+        "  Launchers and helpers: 1 process of rank 0 on node-a",
+        "rank 0, node-a, ended with SignalException, died later",
+    ]
+
+
 def test_torn_crash_record_is_not_taken_for_a_clean_job(tmp_path, cli):
     write(tmp_path / "a.jsonl", f"{json.dumps(START)}\n{json.dumps(CRASH)[:70]}")
     assert cli("report", tmp_path)[0] == 2
@@ -91,6 +130,7 @@ def test_uncaught_exception_leaves_an_end_record(tmp_path, folder, cli):
     assert python(program, env={"SAFETENSOROPS": "1", "RANK": "0"}).returncode == 1
     status, out, _ = cli("report", folder)
     assert status == 0 and f"ended with RuntimeError, {program}:{line_of(program, 'Linear')}\n" in out
+    assert "\n    RuntimeError: mat1 and mat2 shapes cannot be multiplied" in out
     assert cli("report", "--expect-ranks", 1, folder)[0] == 1
 
 
@@ -116,6 +156,7 @@ def test_failed_test_is_no_uncaught_exception(tmp_path, folder, cli):
         (lambda: sys.exit(3), "ended with status 3"),
         (lambda: {}[0], f"ended with {'KeyError' if sys.version_info < (3, 12, 4) else 'status 1'}"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "never reported"),
+        pytest.param(lambda: os.kill(os.getpid(), signal.SIGTERM), "no end: terminated by SIGTERM", marks=needs_native),
     ],
 )
 def test_rank_that_multiprocessing_starts(folder, cli, end, complaint):

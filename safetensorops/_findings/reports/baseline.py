@@ -63,7 +63,28 @@ def _known(number: int, record: Any) -> Known:
 
 def new_among(entries: Sequence[Merged], baseline: Sequence[Known]) -> set[Key]:
     """Each known finding accounts for one present finding, so a second copy of a known line is new."""
-    present = [Known(entry.finding, entry.fingerprint, True) for entry in entries]
+    return _new_among([Known(entry.finding, entry.fingerprint, True) for entry in entries], baseline)
+
+
+class Tally:
+    """A baseline that is asked about findings one at a time, as they are made."""
+
+    def __init__(self, baseline: Sequence[Known]) -> None:
+        self._baseline = baseline
+        self._covered: list[Known] = []
+        self._answers: dict[Key, bool] = {}
+
+    def covers(self, finding: Finding, fingerprint: str | None) -> bool:
+        key = key_of(finding)
+        if key not in self._answers:
+            covered = [*self._covered, Known(finding, fingerprint, True)]
+            self._answers[key] = not _new_among(covered, self._baseline)
+            if self._answers[key]:
+                self._covered = covered
+        return self._answers[key]
+
+
+def _new_among(present: Sequence[Known], baseline: Sequence[Known]) -> set[Key]:
     kin: defaultdict[Hashable, tuple[list[Known], list[Known]]] = defaultdict(lambda: ([], []))
     for side, findings in enumerate((baseline, present)):
         for each in findings:

@@ -7,8 +7,9 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import TracebackType
 
-from safetensorops._findings import Finding
+from safetensorops._findings import Finding, Verdict
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._findings.reports import VARIABLE, ending, identity
 from safetensorops._findings.reports.writer import Writer
@@ -38,17 +39,31 @@ def begin() -> bool:
 
 
 def note_rank() -> None:
+    """Called when the default process group has been made or destroyed."""
+    ending.note_exception_in_flight()
     begin()
     on_change(_writer)
 
 
-def add(finding: Finding) -> Callable[[], None] | None:
+def note_uncaught(hook: object, kind: object, error: BaseException, trace: TracebackType | None) -> None:
+    """Called before Python prints an exception. The exit may come much later, or never, if a thread or a peer hangs."""
+    if ending.ends_the_program(trace) and threading.get_ident() == threading.main_thread().ident:
+        with _lock:
+            if _writer is not None:
+                _writer.add_exception(ending.uncaught(error))
+
+
+def add(finding: Finding, verdict: Verdict) -> Callable[[], None] | None:
     """Returns something to call if the user must be told that this has failed."""
     with _lock:
         writer = _follow_variable()
         if writer is not None:
-            writer.add(finding)
+            writer.add(finding, verdict)
         return _complaint(writer)
+
+
+def file_name() -> str | None:
+    return None if _writer is None else os.path.basename(_writer.path)
 
 
 def renew() -> None:

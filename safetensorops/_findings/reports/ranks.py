@@ -47,12 +47,16 @@ def _shortfalls_without_ranks(processes: Collection[Process], expected: int) -> 
 
 
 def _fault(process: Process) -> str | None:
-    if process.death is not None:
-        return f"died of {process.death.signal}"
+    if process.crash is not None:
+        return f"died of {process.crash.signal}"
     if not process.is_complete:
         return "could not write the whole report"
-    if process.end is None:
-        if process.records_its_end:
-            return "no end: killed, or still running"
-        return "reported by a release that records no end"
-    return f"ended with {process.end.exception or f'status {process.end.status}'}" if process.end.status else None
+    if process.failure is not None:
+        return process.failure.how
+    if process.end is not None:
+        return None
+    if process.termination is not None:
+        return f"no end: terminated by {process.termination.signal}"
+    return (
+        "no end: killed, or still running" if process.records_its_end else "reported by a release that records no end"
+    )

@@ -10,14 +10,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensorops._findings import Finding, Key, key_of, limits
+from safetensorops._findings import Finding, Key, Verdict, key_of, limits
 from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, records
-from safetensorops._findings.reports.process_status import Crash, Process
+from safetensorops._findings.reports.process_status import Process
 from safetensorops._findings.reports.records import NULL, Fields
 
 _VERSION: Fields = {"version": (int,)}
 _ORIGIN: Fields = {"host": (str,), "rank": (int, NULL), "pid": (int,), "process": (str,)}
-_FATES = {"start": Process.note_start, "end": Process.note_end, "crash": Process.note_crash}
+_FATES = {
+    "start": Process.note_start,
+    "end": Process.note_end,
+    "crash": Process.note_crash,
+    "survival": Process.note_survival,
+    "exception": Process.note_exception,
+    "termination": Process.note_termination,
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Merged(NamedTuple):
     """The first that was read, with the count of all."""
     fingerprint: str | None
     sightings: list[Occurrence]
+    verdict: Verdict | None = None
+    """That of the first occurrence, if the release that wrote it has recorded one."""
 
 
 class _OtherVersionError(Exception):
@@ -49,7 +58,7 @@ class Report:
     skipped: list[str] = field(default_factory=list)
     is_over_limit: bool = False
     _has_gaps: bool = False
-    _first: dict[Key, tuple[Finding, str | None]] = field(default_factory=dict)
+    _first: dict[Key, tuple[Finding, str | None, Verdict | None]] = field(default_factory=dict)
     _sightings: dict[Key, dict[str, Occurrence]] = field(default_factory=dict)
 
     @property
@@ -60,15 +69,14 @@ class Report:
     def merged(self) -> list[Merged]:
         """One entry per rule, place and caller, the most frequent first."""
         entries = []
-        for key, (finding, fingerprint) in self._first.items():
+        for key, (finding, fingerprint, verdict) in self._first.items():
             sightings = sorted(self._sightings[key].values(), key=lambda s: (s.rank is None, s.rank, s.host, s.pid))
-            entries.append(Merged(replace(finding, count=sum(s.count for s in sightings)), fingerprint, sightings))
+            total = sum(s.count for s in sightings)
+            entries.append(Merged(replace(finding, count=total), fingerprint, sightings, verdict))
         return sorted(entries, key=lambda entry: (-entry.finding.count, key_of(entry.finding)))
 
-    def deaths(self) -> list[tuple[Process, Crash]]:
-        """The earliest first, as far as the clocks of the hosts agree."""
-        deaths = [(process, crash) for process in self.processes.values() if (crash := process.death)]
-        return sorted(deaths, key=lambda death: death[1].timestamp)
+    def crashed(self) -> list[Process]:
+        return [process for process in self.processes.values() if process.crash is not None]
 
     def read(self, path: Path, *, ignore: Container[Path] = ()) -> None:
         """Add a file, or the report files in a folder and beneath it."""
@@ -140,7 +148,9 @@ class Report:
         records.check(record, records.FINDING)
         key = record["rule"], record["file"], record["line"], record["repaired"], record.get("caller") or ""
         if key not in self._first:
-            self._first[key] = records.finding_in(record), record.get("fingerprint")
+            policy = record.get("policy")
+            verdict = Verdict(policy, bool(record.get("refused"))) if isinstance(policy, str) else None
+            self._first[key] = records.finding_in(record), record.get("fingerprint"), verdict
         sightings, process = self._sightings.setdefault(key, {}), record["process"]
         # A second copy of a file, taken earlier or later, must not count twice.
         if process not in sightings or record["count"] > sightings[process].count:

@@ -47,7 +47,11 @@ def check(record: Any, fields: Fields) -> None:
 
 
 def fields_of(finding: Finding) -> dict[str, Any]:
-    return {**vars(finding), "stack": [frame._asdict() for frame in finding.stack]}
+    return {**vars(finding), "stack": frames_of(finding.stack)}
+
+
+def frames_of(stack: tuple[Frame, ...]) -> list[dict[str, Any]]:
+    return [frame._asdict() for frame in stack]
 
 
 def finding_in(record: dict[str, Any]) -> Finding:

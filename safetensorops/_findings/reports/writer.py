@@ -12,12 +12,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from safetensorops._findings import Finding, Key, key_of, settings
+from safetensorops._findings import Finding, Key, Verdict, key_of, settings
 from safetensorops._findings.interruptions import is_interruption, tolerating
 from safetensorops._findings.reports import INCOMPLETE_SUFFIX, SUFFIX, VERSION, identity
-from safetensorops._findings.reports.ending import Ending
+from safetensorops._findings.reports.ending import Ending, Uncaught
 from safetensorops._findings.reports.file import OwnFile
-from safetensorops._findings.reports.records import fields_of, fingerprint
+from safetensorops._findings.reports.records import fields_of, fingerprint, frames_of
 
 _SLOT_WIDTH = 15
 
@@ -37,7 +37,7 @@ class Writer:
         self._file: OwnFile | None = None
         self._complete_at: int | None = None  # the offset of the start record's `complete`
         self._counts: dict[Key, tuple[int, int]] = {}  # each with its offset in the file
-        self._has_failed = self._has_ended = False
+        self._has_failed = self._has_raised = self._has_ended = False
         self._failure: str | None = None
         host = re.sub(r"[^\w.-]", "_", platform.node(), flags=re.ASCII)
         rank = "" if self._first_rank.number is None else f"-rank{self._first_rank.number}"
@@ -51,16 +51,23 @@ class Writer:
         with tolerating(OSError):
             os.makedirs(self.folder, exist_ok=True)
 
-    def add(self, finding: Finding) -> None:
-        self._attempt(partial(self._count, finding))
+    def add(self, finding: Finding, verdict: Verdict) -> None:
+        self._attempt(partial(self._count, finding, verdict))
+
+    def add_exception(self, uncaught: Uncaught) -> None:
+        if not self._has_raised:
+            self._has_raised = True
+            self._append("exception", **{**uncaught._asdict(), "stack": frames_of(uncaught.stack)})
 
     def end(self, ending: Ending) -> None:
         """A worker that has had nothing to say leaves no file, unless it has become a rank."""
         if not self._has_ended and (self._file is not None or self.has_own_rank()):
             self._has_ended = True
-            stack = [frame._asdict() for frame in ending.stack]
-            fields = {"timestamp": time.time(), "status": ending.status, "exception": ending.exception, "stack": stack}
-            self._attempt(lambda file: file.append(self._record("end", **self._standing(), **fields) + b"\n"))
+            fields: dict[str, Any] = {"status": ending.status, "exception": None, "stack": []}
+            if ending.uncaught is not None:
+                self.add_exception(ending.uncaught)
+                fields.update(exception=ending.uncaught.exception, stack=frames_of(ending.uncaught.stack))
+            self._append("end", **self._standing(), timestamp=time.time(), **fields)
 
     def close(self) -> None:
         if self._file is not None:
@@ -85,6 +92,9 @@ class Writer:
     def fixed_fields(self) -> dict[str, Any]:
         """Those that are the same in every record of this process."""
         return {"version": VERSION, "host": platform.node(), "pid": os.getpid(), "process": self._process}
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        self._attempt(lambda file: file.append(self._record(kind, **fields) + b"\n"))
 
     def _attempt(self, write: Callable[[OwnFile], object]) -> None:
         if self._has_failed:
@@ -112,14 +122,14 @@ class Writer:
         self._file = file
         return file
 
-    def _count(self, finding: Finding, file: OwnFile) -> None:
+    def _count(self, finding: Finding, verdict: Verdict, file: OwnFile) -> None:
         key = key_of(finding)
         if key in self._counts:
             count, offset = self._counts[key]
             self._counts[key] = count + 1, offset
             file.overwrite(offset, _padded(count + 1))
             return
-        fields = {**fields_of(finding), "fingerprint": fingerprint(finding)}
+        fields = {**fields_of(finding), "fingerprint": fingerprint(finding), **verdict._asdict()}
         del fields["count"]
         self._counts[key] = 1, _append_with_slot(file, self._record("finding", **fields), "count", 1)
         file.sync()  # the call that comes next may take the whole machine down

@@ -1,4 +1,4 @@
-/* The handler of fatal signals. It writes one record, steps aside, and lets the signal take its course. */
+/* The handler of fatal signals and of SIGTERM. It writes a record, and lets the signal do what it would have done. */
 #include "crash.h"
 
 #ifdef _WIN32
@@ -15,199 +15,135 @@ PyObject *crash_stay_first(PyObject *Py_UNUSED(module), PyObject *callable)
 
 #else
 
-#include <fcntl.h>
 #include <pthread.h>
-#include <setjmp.h>
 #include <stdatomic.h>
-#include <sys/resource.h>
-#ifdef __linux__
-#include <sys/syscall.h>
-#endif
 
-enum { FATAL_COUNT = 5, TROUBLE_COUNT = 3, MOST_WAITS = 3000, WAIT_NANOSECONDS = 10 * 1000 * 1000 };
-
-static struct {
+typedef struct {
     const int number;
     const char *const name;
     struct sigaction earlier;
-} fatal[FATAL_COUNT] = {
-    {SIGSEGV, "SIGSEGV"}, {SIGBUS, "SIGBUS"}, {SIGFPE, "SIGFPE"}, {SIGILL, "SIGILL"}, {SIGABRT, "SIGABRT"},
+    atomic_bool has_come;
+} Signal;
+
+enum { SIGNAL_COUNT = 6 };
+
+static Signal signals[SIGNAL_COUNT] = {
+    {.number = SIGSEGV, .name = "SIGSEGV"}, {.number = SIGBUS, .name = "SIGBUS"},
+    {.number = SIGFPE, .name = "SIGFPE"},   {.number = SIGILL, .name = "SIGILL"},
+    {.number = SIGABRT, .name = "SIGABRT"}, {.number = SIGTERM, .name = "SIGTERM"},
 };
 
-/* The handler opens the file by its name, since a descriptor may have been closed and its number reused. */
+/* A recorded signal whose earlier handler has not returned. It may have left by siglongjmp. */
 static struct {
-    _Atomic pid_t pid; /* 0 while there is none. A fork that Python did not see must not write as its parent. */
-    char path[4096];
-    char origin[1024]; /* fields of every record */
-    long long rank;
-} report;
+    _Atomic int number;
+    pthread_t thread;
+} unanswered;
 
-enum { IDLE, WRITING, WRITTEN };
-static atomic_int state;
-static pthread_t writer;
-static sigjmp_buf *volatile escape;
+static void on_signal(int number, siginfo_t *info, void *context);
 
-/* False while another thread writes, and for good after a crash: what follows one is only its consequence. */
-static bool take_turn(void)
+static Signal *signal_numbered(int number)
 {
-    return atomic_compare_exchange_strong(&state, &(int){IDLE}, WRITING);
-}
-
-static int index_of(int number)
-{
-    int index = 0;
-    while (index < FATAL_COUNT - 1 && fatal[index].number != number) {
-        index++;
+    Signal *found = signals;
+    while (found < signals + SIGNAL_COUNT - 1 && found->number != number) {
+        found++;
     }
-    return index;
+    return found;
 }
 
-bool crash_attempt(void (*step)(const void *), const void *argument)
+static bool is_function(const struct sigaction *action)
 {
-    sigjmp_buf here, *const outer = escape;
-    const size_t length = text_length();
-    volatile bool is_done = false;
-    if (sigsetjmp(here, true) == 0) {
-        escape = &here;
-        step(argument);
-        is_done = !text_is_full();
-    }
-    escape = outer;
-    if (!is_done) {
-        text_cut(length);
-    }
-    return is_done;
+    return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN;
 }
 
-/* A worker may have been given its rank since it told us of it. */
-static void add_rank(const void *Py_UNUSED(unused))
+static bool has_been_replaced(int number, const struct sigaction *before)
 {
-    const char *digits = getenv("RANK");
-    size_t count = digits == NULL ? 0 : strspn(digits, "0123456789");
-    long long rank = report.rank;
-    if (count > 0 && count < 10 && digits[count] == '\0') {
-        for (rank = 0; *digits != '\0'; digits++) {
-            rank = rank * 10 + (*digits - '0');
-        }
-    }
-    text_add_item("\"rank\": ");
-    rank < 0 ? text_add("null") : text_add_integer(rank, 1);
+    struct sigaction now;
+    sigaction(number, NULL, &now);
+    return now.sa_sigaction != before->sa_sigaction && now.sa_sigaction != on_signal
+           && now.sa_sigaction != record_on_trouble;
 }
 
-static void begin_record(const char *kind)
+static void call_handler(const struct sigaction *action, const Fault *fault)
 {
-    text_cut(0);
-    text_add("{");
-    text_add(report.origin);
-    text_add_field("kind", kind);
-    text_add_times();
-    crash_attempt(add_rank, NULL);
-}
-
-static void write_crash(const void *fault)
-{
-    struct rlimit files; /* running out of descriptors is one way to come to grief */
-    getrlimit(RLIMIT_NOFILE, &files);
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
-    begin_record("crash");
-    text_add_field("signal", fatal[index_of(((const Fault *)fault)->number)].name);
-    crash_attempt(crash_add_python, NULL);
-    crash_attempt(crash_add_hint, fault);
-    crash_attempt(crash_add_library, fault);
-    text_append_to(report.path, O_CREAT);
-    setrlimit(RLIMIT_NOFILE, &files);
-}
-
-/* The signal is blocked, so it arrives when the handler has returned: at the faulting instruction, as it first did. */
-static void send_again(int number, siginfo_t *info)
-{
-#ifdef SYS_rt_tgsigqueueinfo
-    if (info != NULL && syscall(SYS_rt_tgsigqueueinfo, getpid(), syscall(SYS_gettid), number, info) == 0) {
-        return;
-    }
-#endif
-    (void)info;
-    raise(number);
-}
-
-/* The threads of a parallel loop tend to crash together, and the second must not end the process too soon. */
-static void wait_for_writer(void)
-{
-    for (int waits = 0; state == WRITING && waits < MOST_WAITS; waits++) {
-        nanosleep(&(struct timespec){.tv_nsec = WAIT_NANOSECONDS}, NULL);
-    }
-}
-
-static void on_trouble(int number, siginfo_t *info, void *Py_UNUSED(context))
-{
-    if (pthread_equal(pthread_self(), writer)) {
-        if (escape != NULL) {
-            siglongjmp(*escape, true);
-        }
-    } else if (number == SIGALRM) {
-        pthread_kill(writer, SIGALRM);
+    if (action->sa_flags & SA_SIGINFO) {
+        action->sa_sigaction(fault->number, fault->info, fault->context);
     } else {
-        wait_for_writer();
-        send_again(number, info);
+        action->sa_handler(fault->number);
     }
 }
 
-static void handle_with(void (*handler)(int, siginfo_t *, void *), int number, struct sigaction *earlier)
+/* The kernel blocks a signal while its handler runs, so a thread in which it is not blocked has left the handler. */
+static void notice_jump_out_of_handler(const ucontext_t *context)
 {
-    struct sigaction action = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_ONSTACK};
-    sigemptyset(&action.sa_mask);
-    sigaction(number, &action, earlier);
+    const int number = unanswered.number;
+    if (number != 0 && context != NULL && pthread_equal(pthread_self(), unanswered.thread)
+        && !sigismember(&context->uc_sigmask, number)) {
+        unanswered.number = 0;
+        record_survival();
+    }
 }
 
-static void record(const Fault *fault)
+/* A JVM faults on purpose, thousands of times. So after the first, a fault is recorded only if the handler gives up. */
+static void pass_fault_to_handler(Signal *caught, const struct sigaction *handler, const Fault *fault)
 {
-    static const int troubles[TROUBLE_COUNT] = {SIGSEGV, SIGBUS, SIGALRM};
-    static struct sigaction earlier[TROUBLE_COUNT];
-    sigset_t allowed, blocked;
-    sigfillset(&allowed);
-    writer = pthread_self();
-    unsigned pending_alarm = alarm(0);
-    for (int i = 0; i < TROUBLE_COUNT; i++) {
-        handle_with(on_trouble, troubles[i], &earlier[i]);
-        sigdelset(&allowed, troubles[i]);
+    struct sigaction before;
+    const bool is_first = !atomic_exchange(&caught->has_come, true);
+    if (is_first) {
+        record_crash(fault);
+        unanswered.thread = pthread_self();
+        unanswered.number = handler->sa_flags & SA_NODEFER ? 0 : fault->number;
     }
-    pthread_sigmask(SIG_SETMASK, &allowed, &blocked);
-    crash_attempt(write_crash, fault);
-    alarm(pending_alarm);
-    pthread_sigmask(SIG_SETMASK, &blocked, NULL);
-    for (int i = 0; i < TROUBLE_COUNT; i++) {
-        sigaction(troubles[i], &earlier[i], NULL);
+    record_wait();
+    sigaction(fault->number, NULL, &before);
+    call_handler(handler, fault);
+    if (has_been_replaced(fault->number, &before)) {
+        record_crash(fault);
+    } else if (is_first) {
+        unanswered.number = 0;
+        record_survival();
     }
 }
 
-static void on_fatal(int number, siginfo_t *info, void *context)
+static void on_signal(int number, siginfo_t *info, void *context)
 {
     const int saved_errno = errno;
-    if (report.pid == getpid()) {
-        if (take_turn()) {
-            record(&(Fault){number, info, context});
-            state = WRITTEN;
+    Signal *caught = signal_numbered(number);
+    const struct sigaction earlier = caught->earlier;
+    const Fault fault = {number, caught->name, info, context};
+    notice_jump_out_of_handler(context);
+    /* abort() ends the process when its handler returns, and so does a fault whose handler is good for one signal. */
+    if (is_function(&earlier) && number != SIGTERM && number != SIGABRT && !(earlier.sa_flags & SA_RESETHAND)) {
+        pass_fault_to_handler(caught, &earlier, &fault);
+    } else {
+        number == SIGTERM ? record_termination(&fault) : record_crash(&fault);
+        if (is_function(&earlier)) {
+            call_handler(&earlier, &fault);
+        } else {
+            sigaction(number, &earlier, NULL);
+            record_send_again(number, info);
         }
-        wait_for_writer();
     }
-    sigaction(number, &fatal[index_of(number)].earlier, NULL);
-    send_again(number, info);
     errno = saved_errno;
 }
 
-#ifdef __GLIBC__
-/* Python has written an end record by now, but cannot know the status. */
-static void on_exit_with(int status, void *Py_UNUSED(argument))
+/* Ours takes the mask and flags of the handler that it stands in for, which then runs as the kernel would have run it. */
+static void stand_in_front(Signal *each)
 {
-    if ((status & 0xFF) != 0 && report.pid == getpid() && take_turn()) {
-        begin_record("end");
-        text_add_item("\"status\": ");
-        text_add_integer(status & 0xFF, 1);
-        text_append_to(report.path, 0);
-        state = IDLE;
+    struct sigaction action;
+    sigaction(each->number, NULL, &action);
+    if (action.sa_handler == SIG_IGN) { /* unlike a handler, that interrupts no system call and outlasts an exec */
+        return;
     }
+    each->earlier = action;
+    each->has_come = false;
+    if (!is_function(&action)) {
+        action.sa_flags = SA_ONSTACK | SA_RESTART;
+        sigemptyset(&action.sa_mask);
+    }
+    action.sa_flags |= SA_SIGINFO;
+    action.sa_sigaction = on_signal;
+    sigaction(each->number, &action, NULL);
 }
-#endif
 
 /* A handler for the overflow of a stack needs another. Only this thread gets one, as with faulthandler. */
 static void lend_stack(void)
@@ -229,11 +165,11 @@ static void install(void)
     is_installed = true;
     crash_load_unwinder();
     lend_stack();
-    for (int i = 0; i < FATAL_COUNT; i++) {
-        handle_with(on_fatal, fatal[i].number, &fatal[i].earlier);
+    for (int i = 0; i < SIGNAL_COUNT; i++) {
+        stand_in_front(&signals[i]);
     }
 #ifdef __GLIBC__
-    on_exit(on_exit_with, NULL);
+    on_exit(record_exit, NULL);
 #endif
 }
 
@@ -244,13 +180,7 @@ PyObject *crash_record_to(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "|ysL", &path, &origin, &rank)) {
         return NULL;
     }
-    report.pid = 0;
-    if (path != NULL && strlen(path) < sizeof report.path && strlen(origin) < sizeof report.origin) {
-        strcpy(report.path, path);
-        strcpy(report.origin, origin);
-        report.rank = rank;
-        state = IDLE;
-        report.pid = getpid();
+    if (record_to(path, origin, rank)) {
         install();
     }
     Py_RETURN_NONE;
@@ -258,15 +188,14 @@ PyObject *crash_record_to(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyObject *crash_stay_first(PyObject *Py_UNUSED(module), PyObject *callable)
 {
-    struct sigaction before[FATAL_COUNT], after;
-    for (int i = 0; i < FATAL_COUNT; i++) {
-        sigaction(fatal[i].number, NULL, &before[i]);
+    struct sigaction before[SIGNAL_COUNT];
+    for (int i = 0; i < SIGNAL_COUNT; i++) {
+        sigaction(signals[i].number, NULL, &before[i]);
     }
     PyObject *result = PyObject_CallNoArgs(callable);
-    for (int i = 0; i < FATAL_COUNT; i++) {
-        sigaction(fatal[i].number, NULL, &after);
-        if (after.sa_sigaction != before[i].sa_sigaction) {
-            handle_with(on_fatal, fatal[i].number, &fatal[i].earlier);
+    for (int i = 0; i < SIGNAL_COUNT; i++) {
+        if (has_been_replaced(signals[i].number, &before[i])) {
+            stand_in_front(&signals[i]);
         }
     }
     return result;

@@ -1,4 +1,4 @@
-/* Crash records: what a process was doing when a fatal signal came. docs/report-format.md has the fields.
+/* Crash records: what a process was doing when a signal came. docs/report-format.md has the fields.
  *
  * All but the functions for Python run in a signal handler, perhaps over a damaged heap. So they allocate nothing,
  * take no lock, keep their buffers off the (small) signal stack, and read memory only inside `crash_attempt`. */
@@ -17,11 +17,22 @@ PyObject *crash_name_dtypes(PyObject *module, PyObject *names);
 
 typedef struct {
     int number;
-    const siginfo_t *info;
-    const void *context;
+    const char *name;
+    siginfo_t *info;
+    void *context;
 } Fault;
 
-/* crash.c: run a step. If it faults, or outlasts an alarm, take back what it has written and return false. */
+/* crash_record.c: the records, each of which is written whole before another thread begins one. */
+bool record_to(const char *path, const char *origin, long long rank);
+void record_crash(const Fault *fault);
+void record_survival(void);
+void record_termination(const Fault *fault);
+void record_exit(int status, void *unused);
+void record_wait(void);
+void record_send_again(int number, siginfo_t *info);
+void record_on_trouble(int number, siginfo_t *info, void *context); /* the handler of faults while one is written */
+
+/* Run a step of a record. If it faults or hangs, take back what it has written and return false. */
 bool crash_attempt(void (*step)(const void *), const void *argument);
 
 /* crash_text.c: the one line of JSON that is being written. */
@@ -39,6 +50,7 @@ void text_append_to(const char *path, int flags);
 
 /* crash_python.c, crash_call.c and crash_native.c each add their fields. */
 void crash_add_python(const void *unused);
+void crash_add_threads(const void *unused);
 void crash_add_call(const void *progress);
 void crash_add_library(const void *fault);
 void crash_add_hint(const void *fault);

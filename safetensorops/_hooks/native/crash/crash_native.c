@@ -9,7 +9,7 @@
 #include <sys/vfs.h>
 #include <ucontext.h>
 
-enum { MOST_FRAMES = 64, UNWINDING_SECONDS = 5, LINE_ROOM = 4096 + 256, FEW_BLOCKS = 16 };
+enum { MOST_FRAMES = 64, LINE_ROOM = 4096 + 256, FEW_BLOCKS = 16 };
 
 typedef struct {
     uintptr_t start, end, offset;
@@ -117,7 +117,6 @@ void crash_load_unwinder(void)
 
 static void unwind(const void *Py_UNUSED(unused))
 {
-    alarm(UNWINDING_SECONDS); /* the unwinder may want a lock that this very thread holds */
     backtrace(instructions, MOST_FRAMES);
 }
 
@@ -142,7 +141,6 @@ void crash_add_library(const void *fault)
     instructions[0] = faulting;
     if (!blame_from(0)) {
         crash_attempt(unwind, NULL);
-        alarm(0);
         if (!blame_from(beyond_handlers(faulting))) {
             return;
         }

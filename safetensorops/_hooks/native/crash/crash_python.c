@@ -1,4 +1,4 @@
-/* The Python side of a crash: which thread answers for it, and that thread's stack.
+/* The Python side of a record: the threads' stacks, and which thread answers for a crash.
  * The public ways to walk a stack allocate, so this file, alone of all, reads the interpreter's own frames. */
 #include <patchlevel.h>
 #define READS_INTERNAL_FRAMES (PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030F0000)
@@ -12,7 +12,7 @@
 
 #include "../core/progress.h"
 
-enum { MOST_FRAMES = 64, MOST_STEPS = 100000 }; /* a damaged list may be a loop */
+enum { MOST_FRAMES = 64, MOST_THREADS = 256, MOST_STEPS = 100000 }; /* a damaged list may be a loop */
 
 static struct {
     PyCodeObject *code;
@@ -124,6 +124,16 @@ static void add_call_of(const void *state)
     }
 }
 
+static void add_call_and_noted_frames(const PyThreadState *state)
+{
+    crash_attempt(add_call_of, state);
+    text_add_item("\"stack\": [");
+    for (int index = frame_count - 1; index >= 0; index--) {
+        crash_attempt(add_frame, &index);
+    }
+    text_add("]");
+}
+
 void crash_add_python(const void *Py_UNUSED(unused))
 {
     frame_count = 0;
@@ -139,10 +149,38 @@ void crash_add_python(const void *Py_UNUSED(unused))
         text_add(culprit == own ? "" : ", \"native_thread\": true");
         crash_attempt(note_frames, culprit);
     }
-    crash_attempt(add_call_of, culprit);
-    text_add_item("\"stack\": [");
-    for (int index = frame_count - 1; index >= 0; index--) {
-        crash_attempt(add_frame, &index);
+    add_call_and_noted_frames(culprit);
+}
+
+static void add_thread(const void *state)
+{
+    frame_count = 0;
+    crash_attempt(note_frames, state);
+    text_add_item("{");
+    add_call_and_noted_frames(state);
+    text_add("}");
+}
+
+static const PyThreadState *threads[MOST_THREADS]; /* a ring, which ends up with the oldest */
+static int thread_count;
+
+/* The other threads go on running, so the list can change under us. */
+static void note_threads(const void *Py_UNUSED(unused))
+{
+    PyInterpreterState *interpreter = PyInterpreterState_Main();
+    const PyThreadState *state = interpreter == NULL ? NULL : PyInterpreterState_ThreadHead(interpreter);
+    for (; state != NULL && thread_count < MOST_STEPS; state = state->next) {
+        threads[thread_count++ % MOST_THREADS] = state;
+    }
+}
+
+void crash_add_threads(const void *Py_UNUSED(unused))
+{
+    thread_count = 0;
+    crash_attempt(note_threads, NULL);
+    text_add_item("\"threads\": [");
+    for (int index = thread_count - 1; index >= Py_MAX(0, thread_count - MOST_THREADS); index--) {
+        crash_attempt(add_thread, threads[index % MOST_THREADS]);
     }
     text_add("]");
 }

@@ -5,7 +5,7 @@
 
 #include <fcntl.h>
 
-enum { ROOM = 64 * 1024, MOST_CHARACTERS = 500 };
+enum { ROOM = 1024 * 1024, MOST_CHARACTERS = 500 };
 
 static char line[ROOM + sizeof "}\n"];
 static size_t length;
