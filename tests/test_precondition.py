@@ -22,6 +22,7 @@ from safetensorops import UnsafeOperationError, guard, install, precondition
 from safetensorops._checking import containment
 from safetensorops._operators import dispatcher
 from safetensorops._runtime import activation, engine
+from tests.cases import SOME, free
 from tests.core.support import PassingOn, needs_native
 from tests.isolation import ROOT, python
 
@@ -375,6 +376,55 @@ def test_a_bug_is_logged_once_and_the_call_goes_ahead(check, caplog):
     with guard():
         assert [len(pair(*unequal())) for _ in range(2)] == [3, 3]
     assert len(caplog.records) == 1 and RULE in caplog.text and containment.bugs.pop(RULE)
+
+
+def asserts(left, right):
+    assert left.shape == right.shape, "they differ"
+
+
+def checks(left, right):
+    torch._check(left.shape == right.shape, lambda: "they differ")
+
+
+def checks_without_a_message(left, right):
+    torch._check_value(left.shape == right.shape)
+
+
+def asserts_through_torch(left, right):
+    torch._assert(left.shape == right.shape, "they differ")
+
+
+@pytest.mark.parametrize("reads_values", [False, True])
+@pytest.mark.parametrize("check", [asserts, checks, checks_without_a_message, asserts_through_torch])
+def test_a_failed_assertion_is_an_objection(check, reads_values):
+    pair = guarded(check, reads_values=reads_values)
+    with guard():
+        pair(torch.ones(3), torch.ones(3))
+        with pytest.raises(
+            UnsafeOperationError, match=r"they differ|`torch._check_value\(left.shape == right.shape\)`"
+        ):
+            pair(*unequal())
+
+
+@pytest.mark.parametrize(
+    "is_negative",
+    [
+        lambda right: right.min() < 0,
+        lambda right: min(right.tolist()) < 0,
+        lambda right: right.numpy().min() < 0,
+        lambda right: np.asarray(right).min() < 0,
+        lambda right: torch.cat([right.data]).lt(0).any(),
+        lambda right: any(each < 0 for each in right),
+    ],
+)
+def test_values_that_are_read_undeclared_are_read_on_each_call(is_negative):
+    pair = guarded(lambda right: "negative" if is_negative(right) else None)
+    with guard(rules={"freed-storage": "off"}):
+        pair(torch.ones(1), torch.ones(SOME))
+        with pytest.raises(UnsafeOperationError, match="negative"):
+            pair(torch.ones(1), -torch.ones(SOME))
+        free(gone := torch.ones(SOME))
+        pair(torch.ones(1), gone)
 
 
 def test_unknown_argument_names_the_real_ones():

@@ -13,6 +13,7 @@ from safetensorops._checking import containment, preconditions
 from safetensorops._checking.containment import contain, contain_raw
 from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, NativeNote, Operator, Precondition
 from safetensorops._checking.parameters import Parameters
+from safetensorops._checking.relations import CACHING, PASS_AT_THESE_SIZES, Memo
 from safetensorops._checking.rule import Followup, GuardSet, Rule, Tracker
 from safetensorops._compat.tensors import is_real
 from safetensorops._hooks.handlers import CacheKey, Handler, Stage
@@ -79,6 +80,13 @@ def for_operator(rule: GuardSet, guard: Guard, binder: Binder) -> Handler | None
         return _handler(rule, guard, guard.function)._replace(trigger=trigger)
     is_cached = isinstance(guard, (Check, Precondition)) and guard.cache_by_signature
     parameters, overloads = parameters_of(guard.function), set(map(id, schemas))
+    sees_floats = any(map(parameters.may_see_floats, schemas))
+    memo = Memo(caching, binder.select, sees_floats) if (caching := CACHING.get(guard.function)) else None
+
+    def passed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if memo is not None:
+            memo.add(args, kwargs)
+        return True
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], ending: Any = None, snapshot: Any = None) -> Any:
         if (call := binder.bind(args, kwargs)) is None:
@@ -88,14 +96,25 @@ def for_operator(rule: GuardSet, guard: Guard, binder: Binder) -> Handler | None
             answer = None
         elif isinstance(guard, Precondition) and isinstance(rule, Rule):
             answer = preconditions.apply(rule, guard, parameters, call)
-            return True if answer is None and is_cached and call.is_described_by_metadata else answer
+            if not (is_cached and call.is_described_by_metadata):
+                return answer
+            return passed(args, kwargs) if answer is None else answer is PASS_AT_THESE_SIZES or answer
         else:
             offered = {"call": call, "result": ending, "error": ending, "snapshot": snapshot}
             answer = guard.function(*map(offered.__getitem__, parameters.extras), **parameters.pick(call.arguments))
-        return True if answer is None and is_cached and _is_described_by_signature(call) else answer
+        if is_cached and isinstance(answer, Followup) and answer.after and _is_described_by_signature(call):
+            return answer._replace(after=partial(_and_then, answer.after, partial(passed, args, kwargs)))
+        return passed(args, kwargs) if answer is None and is_cached and _is_described_by_signature(call) else answer
 
-    key = CacheKey.WITH_FLOATS if any(map(parameters.may_see_floats, schemas)) else CacheKey.WITHOUT_FLOATS
+    key = CacheKey.WITH_FLOATS if sees_floats else CacheKey.WITHOUT_FLOATS
+    trigger = trigger if memo is None else trigger & memo.unseen
     return _handler(rule, guard, check)._replace(trigger=trigger, cache_key=key if is_cached else CacheKey.NONE)
+
+
+def _and_then(after: Callable[[Any], Any], note_pass: Callable[[], object], result: Any) -> Any:
+    if (answer := after(result)) is None:
+        note_pass()
+    return answer
 
 
 def _stands_for_a_tensor(value: object) -> bool:

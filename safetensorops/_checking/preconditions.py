@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from safetensorops._checking import causes
 from safetensorops._checking.backward import is_backward, refuse_backward, was_told_by_node
 from safetensorops._checking.guards import Precondition
 from safetensorops._checking.parameters import Parameters
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES
 from safetensorops._checking.rule import PASS_UNCACHED, Fault, Followup, Repair, Rule
-from safetensorops._checking.scanning import DEVICE_VALUES, READING_DEVICES, can_scan
+from safetensorops._checking.scanning import DEVICE_VALUES, READING_DEVICES, can_read
 from safetensorops._compat import tracing
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, layers_of
@@ -73,12 +73,12 @@ def apply(rule: Rule, guard: Precondition, parameters: Parameters, call: Call) -
         if not guard.any_layout and tensor.layout is not torch.strided:
             return None if is_plain else PASS_UNCACHED
     if not guard.reads_values:
-        if (answer := guard.function(*extras, **arguments)) is None:
-            return None if is_plain else PASS_UNCACHED
+        if (answer := guard.function(*extras, **arguments)) is None or answer is PASS_AT_THESE_SIZES:
+            return answer if is_plain else PASS_UNCACHED
         return _act(rule, rule, guard.remedy or rule.remedy, call, answer)
     read = tensors if guard.reads_values is True else tensors_in(map(call.arguments.get, guard.reads_values))
     is_remote = not all(tensor.is_cpu for tensor in read)
-    if (is_remote and not DEVICE_VALUES.is_on()) or not all(map(_can_read, read)):
+    if (is_remote and not DEVICE_VALUES.is_on()) or not all(map(can_read, read)):
         return PASS_UNCACHED
     with no_modes_no_grad():
         answer = guard.function(*extras, **arguments)
@@ -90,10 +90,6 @@ def _lacks_a_tensor(call: Call) -> bool:
     """`torch.ops` takes None for any tensor, and nearly every kernel then raises. Few checks are ready for it."""
     needed = (each for each in call.schema.parameters if each.type == "Tensor" and not each.is_optional)
     return any(call.arguments.get(each.name, ...) is None and Role.OUT not in each.roles for each in needed)
-
-
-def _can_read(tensor: Tensor) -> bool:
-    return can_scan(tensor) if tensor.layout == torch.strided else is_real(tensor)
 
 
 def _as_fault(answer: Any) -> Fault | Repair:
@@ -132,8 +128,7 @@ def _apply_to_example(rule: Rule, guard: Precondition, extras: list[Call], argum
             *extras, **{name: tracing.as_in_the_example(value) for name, value in arguments.items()}
         )
     if (
-        answer is None
-        or answer is PASS_UNCACHED
+        any(answer is each for each in (None, PASS_UNCACHED, PASS_AT_THESE_SIZES))
         or not isinstance(fault := _as_fault(answer), Fault)
         or fault.in_backward
     ):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import no_modes_no_grad
+from safetensorops._compat.tensors import is_real
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
 from safetensorops._memory.geometry import is_in_memory
@@ -45,6 +46,11 @@ def can_scan(value: Any) -> bool:
     if any(is_unreadable(value) for is_unreadable in UNREADABLE):
         return False
     return not (value.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def can_read(tensor: Tensor) -> bool:
+    """The same as `can_scan`, for a tensor of any layout."""
+    return can_scan(tensor) if tensor.layout == torch.strided else is_real(tensor)
 
 
 def can_scan_on_host(value: Any) -> bool:

@@ -21,7 +21,8 @@ def precondition(
     """Guard an operator with the decorated function, on every route by which it can be called.
 
     The function takes any of the arguments in the operator's schema, by name. It returns None if the call is sound,
-    and otherwise says what is wrong. It runs once for each signature that it passes.
+    and otherwise says what is wrong, or fails an `assert` or a `torch._check`. It runs once for each signature that it
+    passes.
 
     Args:
         operator: a name such as `"shop::pair"` or `"shop::pair.out"`, or an object of `torch.ops`. One that is
@@ -67,10 +68,9 @@ def _register(function: Callable[..., Any], operators: list[str], name: str, rem
     if (rule := registry.RULES.get(name)) is None:
         registry.register(draft)
     else:
-        kept = [
-            old for old in rule.guards if not (old.targets == guard.targets and _is_redefined(old.function, function))
-        ]
-        rule.guards = [*kept, guard]
+        same_targets = (old for old in rule.guards if old.targets == guard.targets)
+        replaced = [old for old in same_targets if _is_redefined(vars(old.function)["__wrapped__"], function)]
+        rule.guards = [*(old for old in rule.guards if old not in replaced), guard]
 
 
 def _is_redefined(old: Any, new: Any) -> bool:

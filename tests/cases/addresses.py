@@ -80,6 +80,36 @@ def backward_without_a_bag():
     nn.EmbeddingBag(8, 4, mode="mean")(torch.arange(5), nothing()).sum().backward()
 
 
+def bag_with_a_rest(rest, table, **options):
+    return F.embedding_bag(tensor([1, 2, rest]), table, tensor([0, 2]), include_last_offset=True, **options)
+
+
+@refused("bag-offsets")
+def maximum_over_indices_beyond_the_closing_offset():
+    holds(bag_with_a_rest(3, torch.arange(4.0)[:, None], mode="max"), [[2]])
+
+
+@refused("bag-offsets")
+def sum_of_doubles_over_indices_beyond_the_closing_offset():
+    holds(bag_with_a_rest(3, torch.ones(4, 1, dtype=torch.float64), mode="sum"), [[2]])
+
+
+@refused("bag-offsets")
+def gradient_of_indices_beyond_the_closing_offset():
+    table = torch.ones(4, 2, requires_grad=True)
+    bag_with_a_rest(3, table, mode="sum").sum().backward()
+    holds(table.grad[3], [0, 0])
+
+
+@lookalike("bag-offsets")
+def indices_beyond_the_closing_offset_that_torch_ignores():
+    table = torch.ones(4, 2, requires_grad=True)
+    holds(bag_with_a_rest(3, table, mode="sum"), [[2, 2]])
+    for mode in ("sum", "mean", "max"):
+        bag_with_a_rest(0, table, mode=mode, padding_idx=0).sum().backward()
+    holds(table.grad[:, 0], [0, 2.5, 1.5, 0])
+
+
 @lookalike("bag-offsets")
 def empty_bags():
     weight = torch.ones(8, 1, requires_grad=True)

@@ -76,3 +76,56 @@ def compressed_matrix_whose_spare_entries_go_with_their_rows():
     dense = torch.arange(1.0, 13.0).view(4, 3)
     holds(dense.to_sparse_csr().resize_(2, 3).to_dense(), dense[:2])
     assert torch.eye(3).to_sparse_csr().resize_(0, 3).values().numel() == 0
+
+
+def assigning_inside(transform):
+    weight = torch.ones(4)
+
+    def loss(x):
+        weight.data = x * 2
+        return (x * weight).sum()
+
+    transform(loss)
+    holds(weight + 1, [3] * 4)
+
+
+@refused("partial-assignment")
+def data_from_inside_grad():
+    assigning_inside(lambda loss: torch.func.grad(loss)(torch.ones(4)))
+
+
+@refused("partial-assignment")
+def data_from_inside_jvp():
+    assigning_inside(lambda loss: torch.func.jvp(loss, (torch.ones(4),), (torch.ones(4),)))
+
+
+@refused("partial-assignment")
+def data_from_inside_functionalize():
+    assigning_inside(lambda loss: torch.func.functionalize(loss)(torch.ones(4)))
+
+
+@refused("partial-assignment")
+def data_of_a_functional_tensor_from_outside():
+    outside = torch.full((4,), 3.0)
+
+    def total(x):
+        (inside := x * 1).data = outside
+        return (x * inside).sum()
+
+    holds(torch.func.functionalize(total)(torch.ones(4)), 12)
+
+
+@lookalike("partial-assignment")
+def data_that_stays_on_one_side_of_a_transform():
+    weight, values = torch.ones(4), torch.full((4,), 2.0)
+
+    def loss(x):
+        weight.data = values
+        return (x * weight).sum()
+
+    def total(x):
+        (inside := x * 1).data = x * 2
+        return inside.sum()
+
+    holds(torch.func.grad(loss)(torch.ones(4)), values)
+    holds(torch.func.functionalize(total)(torch.ones(4)), 8)

@@ -10,10 +10,10 @@ from torch import Tensor
 from safetensorops._checking.guards import aten
 from safetensorops._checking.rule import Rule
 from safetensorops._compat.switches import no_modes_no_grad
-from safetensorops._compat.tensors import is_real, storage_of
+from safetensorops._compat.tensors import is_functional, is_real, layers_of, storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory.reallocation import SET
-from safetensorops._hooks.triggers import other_kind, unstrided
+from safetensorops._hooks.triggers import has_no_allocator, has_no_memory, other_kind, unstrided
 from safetensorops._memory import entry_points
 from safetensorops._memory.resizing import sizes_asked
 from safetensorops._operators.call import Call
@@ -23,7 +23,8 @@ PARTIAL_ASSIGNMENT = Rule(
     summary="`.data =` or set_ would carry over only part of its source.",
     explanation="`.data =` on a compressed sparse tensor takes the new shape and dtype but keeps the old indices "
     "and values. set_ drops lazy conjugation and negation, and with explicit sizes it reinterprets the bytes "
-    "of another dtype.",
+    "of another dtype. Inside torch.func's transforms, `.data =` takes a wrapper's flags without what it wraps, and "
+    "the next use of the tensor crashes.",
     remedy="bind a new tensor or Parameter instead",
 )
 
@@ -56,6 +57,27 @@ def check_compressed_assignment(tensor: Tensor, value: Any, /) -> None:
         is_whole = trial.layout == value.layout and all(map(_is_same, _parts(trial), _parts(value)))
     if not is_whole:
         PARTIAL_ASSIGNMENT.report(f"a {tensor.layout} tensor would keep its old indices and values")
+
+
+_MAY_BE_A_WRAPPER = (
+    unstrided("tensor", "value") | has_no_allocator("tensor", "value") | has_no_memory("tensor", "value")
+)
+
+
+@PARTIAL_ASSIGNMENT.before(entry_points.SET_DATA, when=other_kind("tensor", "value") & _MAY_BE_A_WRAPPER)
+def check_wrapper_assignment(tensor: Tensor, value: Any, /) -> None:
+    if not isinstance(value, Tensor):
+        return
+    if is_real(tensor) and (is_functional(value) or len(layers_of(value)) > 1):
+        fault = "the new value was made inside a transform such as torch.func.grad, but the tensor lives outside it"
+    elif is_real(value) and is_functional(tensor):
+        fault = "the tensor was made inside functionalize(), but the new value lives outside it"
+    else:
+        return
+    remedy = (
+        "return the value from the transformed function and assign it afterwards, or use torch.func.functional_call"
+    )
+    PARTIAL_ASSIGNMENT.report(fault, remedy=remedy)
 
 
 def _is_same(kept: Tensor, wanted: Tensor) -> bool:

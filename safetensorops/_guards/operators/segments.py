@@ -7,17 +7,21 @@ import math
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Fault, Rule
-from safetensorops._checking.scanning import entry, first
+from safetensorops._checking.scanning import can_scan_on_host, entry, first
+from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings import UnsafeIndexError
-from safetensorops._hooks.triggers import given, holds_outside, out_of_order
+from safetensorops._hooks.contracts import ends_before
+from safetensorops._hooks.triggers import given, holds_outside, is_true, out_of_order
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
 BAG_OFFSETS = Rule(
     "bag-offsets",
-    summary="The offsets of an embedding bag go backwards, or describe no bag for its indices.",
+    summary="The offsets of an embedding bag go backwards, or leave indices without a bag.",
     explanation="Torch checks only the first and the last offset. One that goes backwards puts rows into the wrong "
-    "bags or reads outside the indices. Without any bag, the rows are added to an output that has no memory.",
+    "bags or reads outside the indices. Without any bag, the rows are added to an output that has no memory. "
+    "Indices beyond a closing offset are put into the last bag by most CPU kernels, and by backward.",
     remedy="give the start of each bag in ascending order, such as 0 followed by the cumsum() of their lengths",
 )
 
@@ -38,7 +42,7 @@ REPEAT_COUNTS = Rule(
 )
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-_MAX_MODE = 2
+_SUM_MODE, _MAX_MODE = 0, 2
 
 # bag-offsets
 
@@ -60,7 +64,45 @@ def check_bag_order(offsets: Tensor | None) -> Fault | None:
     return Fault(fault, error=UnsafeIndexError)
 
 
+@BAG_OFFSETS.requires(
+    *_BAGS, cache_by_signature=False, when=is_true("include_last_offset") & ends_before("offsets", "indices")
+)
+def check_closing_offset(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> Fault | None:
+    if not (include_last_offset and offsets.dim() == indices.dim() == 1 and offsets.numel() > 1 and weight.numel()):
+        return None
+    if offsets.dtype not in _INDEX_DTYPES or not (can_scan_on_host(offsets) and can_scan_on_host(indices)):
+        return None
+    with no_modes_no_grad():
+        if not 0 <= (end := int(offsets[-1])) < len(indices):
+            return None
+        if padding_idx not in (None, -1) and bool((indices[end:] == padding_idx).all()):
+            return None
+    is_ignored = mode == _SUM_MODE and _goes_bag_by_bag(weight, per_sample_weights, padding_idx)
+    if is_ignored and per_sample_weights is not None:
+        return None  # backward then gives those indices a weight of their own
+    return Fault(
+        f"the closing offset is {end}, but the other {len(indices) - end} indices would count towards the last bag",
+        remedy="pass indices[: offsets[-1]], or fill the rest with padding_idx",
+        in_backward=is_ignored,
+    )
+
+
+def _goes_bag_by_bag(weight: Tensor, per_sample_weights: Tensor | None, padding_idx: int | None) -> bool:
+    """As the fast kernel does. The others go index by index."""
+    is_packed = all(each.stride()[-1:] == (1,) for each in (weight, per_sample_weights) if each is not None)
+    return is_packed and weight.dtype != torch.float64 and padding_idx in (None, -1)
+
+
 @BAG_OFFSETS.requires(*_BAGS)
+@by_relations()
 def check_bags(
     weight: Tensor,
     indices: Tensor,
@@ -76,11 +118,9 @@ def check_bags(
         return None
     if not weight.numel() and mode != _MAX_MODE:
         return None
-    # The fast kernel goes bag by bag, and so does nothing. The others go index by index.
-    is_packed = all(each.stride()[-1:] == (1,) for each in (weight, per_sample_weights) if each is not None)
     return Fault(
         f"there are {indices.numel()} indices, but offsets {tuple(offsets.shape)} describe no bag to put them in",
-        in_backward=is_packed and mode != _MAX_MODE and weight.dtype != torch.float64 and padding_idx in (None, -1),
+        in_backward=mode != _MAX_MODE and _goes_bag_by_bag(weight, per_sample_weights, padding_idx),
     )
 
 
@@ -89,6 +129,7 @@ def check_bags(
     "aten::_embedding_bag_dense_backward",
     "aten::_embedding_bag_per_sample_weights_backward",
 )
+@by_relations()
 def check_gradient_has_bags(grad: Tensor, indices: Tensor) -> Fault | None:
     if grad.is_cpu and grad.dim() == 2 and grad.size(0) == 0 and grad.size(1) > 0 and indices.numel():
         return Fault(f"in forward, there were {indices.numel()} indices, but no bag to put them in", in_backward=True)

@@ -3,11 +3,20 @@
 #include "../triggers/extents.h"
 #include "../triggers/views.h"
 
-enum { DEEPEST_LIST = 3, ALIGNMENT = 16 };
+enum { DEEPEST_LIST = 3, ALIGNMENT = 16, MOST_SIZES = 24 };
+
+/* The different sizes of a call, in the order of their first appearance. */
+typedef struct {
+    bool is_exact; /* for the argument that is being added */
+    bool integers_are_sizes;
+    int count;
+    int64_t sizes[MOST_SIZES];
+} Relations;
 
 typedef struct {
     uint64_t hash;
     bool with_floats;
+    Relations *relations; /* NULL in a plain signature */
     Extents extents;
 } Signature;
 
@@ -16,20 +25,55 @@ static inline void add_word(Signature *signature, uint64_t word)
     signature->hash = mix(signature->hash, word);
 }
 
+/* An ordinary size stands for its place among the different ones. The place is given as a number that no size is. */
+static inline uint64_t place_of(Relations *relations, int64_t size)
+{
+    if (size < 2 || size > INT32_MAX) {
+        return (uint64_t)size;
+    }
+    int place = 0;
+    while (place < relations->count && relations->sizes[place] != size) {
+        place++;
+    }
+    if (place == MOST_SIZES) {
+        return (uint64_t)size;
+    }
+    if (place == relations->count) {
+        relations->sizes[relations->count++] = size;
+    }
+    return (uint64_t)INT64_MIN + (uint64_t)place;
+}
+
+static uint64_t mix_relations(uint64_t hash, Relations *relations, Shape shape)
+{
+    for (int64_t dim = 0; dim < shape.ndim; dim++) {
+        hash = mix(hash, place_of(relations, shape.sizes[dim]));
+    }
+    bool has_packed_rows = shape.ndim > 0 && shape.strides[shape.ndim - 1] == 1;
+    return mix(hash, (uint64_t)(contiguous_elements(shape) >= 0) << 1 | has_packed_rows);
+}
+
 static void add_tensor(Signature *signature, const TensorImpl *tensor)
 {
     const StorageImpl *storage = tensor_storage(tensor);
     Shape shape = tensor_shape(tensor);
     uint64_t flags = (uint64_t)shape.ndim << 32 | (uint64_t)tensor_requires_grad(tensor) << 24;
+    Relations *relations = signature->relations;
     if (storage != NULL) {
-        flags |= view_of(tensor).start % ALIGNMENT << 16 | FIELD(uint16_t, storage, layout.device_type);
+        flags |= FIELD(uint16_t, storage, layout.device_type);
+        flags |= relations == NULL ? view_of(tensor).start % ALIGNMENT << 16 : 0;
     }
     uint64_t hash = mix(mix(signature->hash, tensor_kind(tensor)), flags);
-    for (int64_t dim = 0; dim < shape.ndim; dim++) {
+    if (relations != NULL) {
+        hash = mix_relations(hash, relations, shape);
+    }
+    for (int64_t dim = 0; (relations == NULL || relations->is_exact) && dim < shape.ndim; dim++) {
         hash = mix(hash, (uint64_t)shape.sizes[dim] + (uint64_t)shape.strides[dim] * 0xC2B2AE3D27D4EB4Full);
     }
     signature->hash = hash;
-    extents_add(&signature->extents, tensor);
+    if (relations == NULL) {
+        extents_add(&signature->extents, tensor);
+    }
 }
 
 /* Python's own hash, which for numbers takes -1 for -2. */
@@ -59,7 +103,9 @@ static bool add(Signature *signature, PyObject *value, int depth)
     add_word(signature, (uintptr_t)type);
     if (PyLong_Check(value)) {
         int overflow;
-        add_word(signature, (uint64_t)PyLong_AsLongLongAndOverflow(value, &overflow));
+        int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        Relations *relations = signature->relations;
+        add_word(signature, relations && relations->integers_are_sizes ? place_of(relations, number) : (uint64_t)number);
         return !overflow;
     }
     if (value == Py_None || value == Py_Ellipsis) {
@@ -104,6 +150,7 @@ void *signature_of(const Call *call, bool with_floats)
     Signature signature;
     signature.hash = 0;
     signature.with_floats = with_floats;
+    signature.relations = NULL;
     extents_init(&signature.extents);
     bool is_known = true;
     for (Py_ssize_t i = 0; is_known && i < call_positional_count(call); i++) {
@@ -118,4 +165,26 @@ void *signature_of(const Call *call, bool with_floats)
     }
     extents_release(&signature.extents);
     return is_known && !signature.extents.is_incomplete ? (void *)(uintptr_t)(signature.hash | 1) : NULL;
+}
+
+void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool integers_are_sizes)
+{
+    Relations relations;
+    relations.integers_are_sizes = integers_are_sizes;
+    relations.count = 0;
+    Signature signature;
+    signature.hash = 0;
+    signature.with_floats = with_floats;
+    signature.relations = &relations;
+    bool is_known = layout.tensor_type != NULL;
+    for (Py_ssize_t i = 0; is_known && i < call_positional_count(call); i++) {
+        relations.is_exact = exact->positions >> Py_MIN(i, 63) & 1;
+        is_known = add(&signature, call_positional(call, i), 0);
+    }
+    PyObject *name, *value;
+    for (Py_ssize_t cursor = 0; is_known && call_next_keyword(call, &cursor, &name, &value);) {
+        relations.is_exact = selects_keyword(exact, name);
+        is_known = add(&signature, name, 0) && add(&signature, value, 0);
+    }
+    return is_known ? (void *)(uintptr_t)(signature.hash | 1) : NULL;
 }

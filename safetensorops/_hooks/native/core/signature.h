@@ -7,4 +7,7 @@
 /* NULL if some argument is of a kind that cannot be hashed. Never raises. */
 void *signature_of(const Call *call, bool with_floats);
 
+/* The same for the relations among its sizes, as `Passes` in _hooks/contracts.py describes them. */
+void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool integers_are_sizes);
+
 #endif
