@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from safetensorops._findings import FindingLog
@@ -38,9 +39,12 @@ process_policies: Policies = Policies()
 ignores = Ignores("", {})
 """Those of the project, which hold in every scope."""
 
+inherited: Callable[[], Scope | None] = lambda: None  # noqa: E731
+"""The scope of the thread on whose behalf this one runs backward. The engine sets it."""
+
 
 def innermost() -> Scope | None:
-    scope = current.get()
+    scope = current.get() or (inherited() if open_scopes else None)
     while scope is not None and not scope.is_open:
         scope = scope.parent
     return scope
@@ -52,7 +56,7 @@ def policies() -> Policies:
 
 
 def policy_of(rule: str) -> str:
-    scope = current.get() and innermost()  # every check asks, and most run outside any scope
+    scope = innermost() if open_scopes else None  # every check asks, and most run outside any scope
     return (process_policies if scope is None else scope.policies).get(rule, "off")
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import ModuleType
 
@@ -24,7 +25,9 @@ _lock = threading.RLock()
 _installed: Options | None = None
 _installed_policies: Policies = Policies()
 _wanted: frozenset[str] = frozenset()
-_is_switching = _is_stale = False
+_needs: dict[object, str] = {}
+"""The rule of each open `needing`."""
+_is_on_for_needs = _is_switching = _is_stale = False
 _project = Project()
 _has_read_project = False
 
@@ -156,6 +159,35 @@ def close_scope(scope: Scope) -> None:
             _refresh()
 
 
+@contextmanager
+def needing(rule: str) -> Iterator[None]:
+    """Have one rule on for the whole process, as the file and the variable allow, whenever nothing else is on."""
+    _engine()
+    if not _has_read_project:
+        _read_project()
+    token = object()
+    try:
+        with _lock:
+            _needs[token] = rule
+            if not _wanted or (_is_on_for_needs and rule not in _wanted):
+                _refresh()
+        yield
+    finally:
+        with _lock:
+            _needs.pop(token, None)
+            if _is_on_for_needs and rule not in _needs.values():
+                _refresh()
+
+
+def _policies_for_needs() -> Policies:
+    if not _needs:
+        return Policies()
+    resolved = _policies(_installed, _INHERITED)
+    policies = Policies({rule: resolved[rule] for rule in tuple(_needs.values()) if rule in resolved})
+    policies.repair, policies.strict = resolved.repair, resolved.strict
+    return policies
+
+
 def _needs_more_than_installed(scope: Scope) -> bool:
     return scope.policies is not _installed_policies and not scope.policies.keys() <= _installed_policies.keys()
 
@@ -220,15 +252,17 @@ def _refresh() -> None:
 
 
 def _switch(scopes: list[Scope]) -> None:
-    global _wanted
+    global _wanted, _is_on_for_needs
     wanted = frozenset(_installed_policies).union(*[scope.policies for scope in scopes])
+    for_needs = Policies() if wanted else _policies_for_needs()
+    wanted = wanted.union(for_needs)
     _engine().switch(wanted)
-    _wanted = wanted
+    _wanted, _is_on_for_needs = wanted, bool(for_needs)
     is_reporting = bool(wanted) and current.begin()
     process_group.on_change(current.note_rank if is_reporting else None)
     # Without install(), threads that have no scope follow the oldest outermost one.
     outermost = (scope.policies for scope in scopes if scope.policies and not scope.is_nested())
-    context.process_policies = _installed_policies or next(outermost, Policies())
+    context.process_policies = _installed_policies or next(outermost, for_needs)
 
 
 def _policies(installed: Options | None, scoped: Options) -> Policies:

@@ -5,6 +5,7 @@ import pytest
 import safetensorops
 from safetensorops._findings import context
 from safetensorops._findings.settings import CAP_VARIABLE, Options, max_held_bytes, parse, resolve
+from safetensorops._runtime import activation
 from tests.core.support import is_refused
 
 pytestmark = pytest.mark.core
@@ -122,6 +123,21 @@ def test_repair_has_the_same_precedence(monkeypatch, installed, scoped, variable
     monkeypatch.setenv("SAFETENSOROPS", variable)
     safetensorops.install(repair=installed)
     assert safetensorops.guard(lambda: context.policies().repair, repair=scoped)() is expected
+
+
+@pytest.mark.parametrize(
+    ("variable", "policy"), [("", "raise"), ("log", "log"), ("off", "off"), ("invalid-size=0", "off")]
+)
+def test_needed_rule_is_on_alone_while_nothing_else_is(monkeypatch, variable, policy):
+    def policies():
+        return context.policy_of("invalid-size"), context.policy_of("pool-arguments")
+
+    monkeypatch.setenv("SAFETENSOROPS", variable)
+    with activation.needing("invalid-size"):
+        with activation.needing("invalid-size"), safetensorops.guard(rules={"invalid-size": "off"}):
+            assert policies()[0] == "off"
+        assert policies() == (policy, "off") and is_refused() == (policy == "raise")
+    assert not safetensorops.is_installed()
 
 
 def test_kill_switch_leaves_torch_alone(monkeypatch):
