@@ -148,6 +148,21 @@ def saved_maxima(rng):
     return operands | windows | {"output_size": ones}
 
 
+def closed_bags(rng):
+    ends = torch.tensor([0, 9, rng.randint(0, 5)], dtype=rng.choice([torch.int32, torch.int64]))[::2]
+    return {
+        "weight": torch.ones(5, 2),
+        "indices": torch.arange(4, dtype=ends.dtype),
+        "offsets": rng.choice([ends, ends.clone()]),
+        "scale_grad_by_freq": False,
+        "mode": rng.choice([1, 2]),
+        "sparse": False,
+        "per_sample_weights": None,
+        "include_last_offset": rng.random() < 0.8,
+        "padding_idx": -1,
+    }
+
+
 SAMPLERS = {
     **{
         f"aten::{name}_backward".format(dims): saved_maxima
@@ -170,6 +185,7 @@ SAMPLERS = {
     "check_source": scattering,
     "check_scatter": scattering,
     "check_bag_order": bags,
+    "check_closing_offset": closed_bags,
     "check_counts": repetition,
     "check_labels": labelling,
     "check_lengths": packing,
