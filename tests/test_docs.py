@@ -31,8 +31,9 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.core
-def test_examples_of_the_api_run():
+def test_examples_of_the_api_run(tmp_path):
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     examples = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    ended = python("-c", "\n".join(examples))
+    (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")
+    ended = python(tmp_path / "examples.py")
     assert examples and ended.returncode == 0, ended.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -79,4 +80,5 @@ class Ignores:
 
 
 def _normalised(path: str) -> str:
+    path = unicodedata.normalize("NFC", path)  # macOS may store an accent as a character of its own
     return path.lower().replace("\\", "/") if os.name == "nt" else path

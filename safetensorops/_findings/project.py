@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import stat
 import sys
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from safetensorops._findings.interruptions import is_interruption, tolerating
 from safetensorops._findings.job import Reading
 from safetensorops._findings.reports import identity
 from safetensorops._findings.settings import Options, SettingsError
+from safetensorops._findings.wording import printable
 
 VARIABLE = "SAFETENSOROPS_CONFIG"
 
 _FILE_NAME = "pyproject.toml"
 _KEYS = ("policy", "strict", "repair", "rules", "plugins", "per-file-ignores")
+
+logger = logging.getLogger("safetensorops")
 
 
 class Project(NamedTuple):
@@ -91,7 +95,10 @@ def _table_in(file: Path) -> Any:
     """A file that holds nothing of ours is none of our business, even if it is broken."""
     data = b""
     with tolerating(OSError):
-        if file.is_file() and not _is_planted(file):
+        if file.is_file():
+            if _is_planted(file):
+                _log_if_ours(file)
+                return None
             data = _content_of(file)
     letters = data.replace(b"\0", b"")  # our table in UTF-16 must be refused, not overlooked
     if b"safetensorops" not in letters:
@@ -110,6 +117,13 @@ def _is_planted(file: Path) -> bool:
         return False
     shared = stat.S_IWOTH | stat.S_ISVTX
     return file.parent.stat().st_mode & shared == shared
+
+
+@cache
+def _log_if_ours(planted: Path) -> None:
+    with tolerating(limits.TooLargeError):
+        if b"tool.safetensorops" in limits.read_bytes(planted, limits.SETTINGS_FILE):
+            logger.warning("%s is passed over, as it is another user's and in a shared folder", printable(str(planted)))
 
 
 def _read_named(file: Path) -> Reading:

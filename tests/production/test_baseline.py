@@ -130,3 +130,10 @@ def test_huge_baseline_is_refused(cli, tmp_path):
         file.truncate(3 << 30)
     status, _, err = cli("report", "--baseline", tmp_path / "b.json", VERSION_1)
     assert status == 2 and "larger than the limit of 512 MiB" in err
+
+
+def test_baseline_from_a_mac_that_decomposes_accents(cli, tmp_path):
+    text = RELEASED_JSON.read_text()
+    assert r"\u00e8" in text
+    (tmp_path / "b.json").write_text(text.replace(r"\u00e8", r"e\u0300"))
+    assert new_lines(cli, tmp_path / "b.json", VERSION_1) == []

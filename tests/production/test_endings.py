@@ -102,6 +102,13 @@ def test_exceptions_and_exits_take_their_place_among_the_deaths(tmp_path, cli):
     assert deaths[0].keys() == deaths[1].keys()
 
 
+@pytest.mark.parametrize(("status", "pids"), [(0, []), (1, [7, 100])])
+def test_child_without_a_rank_counts_if_its_launcher_fails(tmp_path, cli, status, pids):
+    child = process(None, {**END, "status": 1, "exception": "KeyError", "timestamp": 9.0}, pid=7, ppid=100)
+    out = cli("report", "--json", saved(tmp_path, process(None, {**END, "status": status}), child))[1]
+    assert [death["pid"] for death in json.loads(out)["deaths"]] == pids
+
+
 def test_terminated_ranks_are_grouped_with_the_odd_one_first(tmp_path, cli):
     def at(line):
         threads = [{"stack": [{"file": "train.py", "line": line, "function": "f"}]}]

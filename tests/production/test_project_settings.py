@@ -122,14 +122,14 @@ def test_named_file_must_hold_settings(tmp_path, monkeypatch, text, complaint):
         safetensorops.install()
 
 
-def test_strangers_file_in_a_shared_folder_is_passed_over(settings, tmp_path, monkeypatch):
+def test_strangers_file_in_a_shared_folder_is_passed_over(settings, tmp_path, monkeypatch, caplog):
     file = settings('policy = "log"')
     if os.geteuid() == 0:
         os.chown(file, 4321, -1)
     monkeypatch.setattr(os, "geteuid", lambda: 1234)
     assert project.find().file == file
     tmp_path.chmod(0o1777)
-    assert project.find().file is None
+    assert project.find().file is None and f"{file} is passed over" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -179,6 +179,7 @@ def test_mistake_is_named_and_changes_nothing(settings, monkeypatch, table, comp
         ("**/{tests,docs}/*", "/repo/contests/a.py", None, False),
         ("src/**/old_?.py", "/repo/src/old_1.py", None, True),
         ("/opt/legacy/*", "/opt/legacy/a.py", None, True),
+        ("mod\u00e8le.py", "/repo/mode\u0300le.py", None, True),
         ("[^a].py", "/repo/a.py", None, False),
         ("[^a].py", "/repo/b.py", None, True),
         ("[!a-c].py", "/repo/^.py", None, True),

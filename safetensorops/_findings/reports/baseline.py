@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -155,4 +156,4 @@ def _callers_file(finding: Finding) -> str | None:
 
 def _file_name(path: str) -> str:
     """Without its folder, which differs between checkouts, or a cell's number, which differs between runs."""
-    return re.sub(r".*[/\\]|(?<=^Cell) In\[\d+\]", "", path)
+    return re.sub(r".*[/\\]|(?<=^Cell) In\[\d+\]", "", unicodedata.normalize("NFC", path))

@@ -39,7 +39,7 @@ class Terminated(NamedTuple):
 def deaths(report: Report) -> list[Death]:
     """Crashes, uncaught exceptions and bad exits: the earliest first, as far as the clocks of the hosts agree."""
     found = [Death(process, process.crash) for process in report.processes.values() if process.crash]
-    for process in ranks.leaders(report.processes.values()):
+    for process in _answerable(report):
         # A bare status after a signal says only that a handler has exited.
         if (end := process.failure) and (end.exception or not (process.crash or process.termination)):
             found.append(Death(process, end))
@@ -48,10 +48,16 @@ def deaths(report: Report) -> list[Death]:
 
 def terminations(report: Report) -> list[Terminated]:
     """The earliest first. Workers and helpers are ended by SIGTERM every day, so they do not count."""
-    found = [
-        Terminated(each, each.termination) for each in ranks.leaders(report.processes.values()) if each.termination
-    ]
+    found = [Terminated(each, each.termination) for each in _answerable(report) if each.termination]
     return sorted(found, key=lambda terminated: terminated.event.timestamp)
+
+
+def _answerable(report: Report) -> list[Process]:
+    """The processes whose endings count. In a job without ranks that has gone wrong, the top may be only a launcher."""
+    leaders = ranks.leaders(report.processes.values())
+    if any(each.rank is not None for each in leaders) or not any(each.failure or each.termination for each in leaders):
+        return leaders
+    return [process for process in report.processes.values() if not process.is_worker]
 
 
 def as_json(report: Report) -> dict[str, Any]:
