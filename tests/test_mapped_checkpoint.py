@@ -1,14 +1,17 @@
 """What the cases cannot say about mapped files: findings, where the copy goes, and what it costs."""
 
 import gc
+import hashlib
 import mmap
 import os
+import random
 import resource
 import shutil
 import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -18,13 +21,15 @@ import pytest
 import torch
 
 import safetensorops
-from safetensorops._guards.memory import remapping
+from safetensorops._guards.memory.mapped import remapping
 from safetensorops._hooks import audit
 from safetensorops._hooks.handlers import find_target
-from safetensorops._memory import file_writers, mappings
+from safetensorops._memory import file_writers
+from safetensorops._system import mappings
 from tests.cases import holds
 from tests.cases.mapped_files import LOADS_MAPPED, VALUES, checkpoint, save_array, surviving
 from tests.isolation import isolated
+from tests.ranks import on_two_ranks
 from tests.release import IS_THE_TESTED_RELEASE
 
 pytestmark = pytest.mark.skipif(not LOADS_MAPPED or sys.platform != "linux", reason="needs mmap=True on Linux")
@@ -88,7 +93,7 @@ def protections_and_addresses():
         tensors = [torch.from_numpy(np.load(path, mmap_mode=mode)) for mode in "rc"]
         descriptors = len(os.listdir("/proc/self/fd"))
         os.truncate(path, 0)
-        assert [mapping_under(tensor)[0] for tensor in tensors] == ["r--p", "rw-p"]
+        assert [mapping_under(tensor)[0] for tensor in tensors] == ["r--s", "rw-p"]
         assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
@@ -129,18 +134,74 @@ def mapped_many_times_is_copied_once():
             holds(copy, VALUES)
 
 
+@contextmanager
+def meanwhile(action):
+    """Another thread gets its turn just as the copy begins."""
+    threads, folders = [], remapping._folders
+
+    def take_turns(beside):
+        threads.append(threading.Thread(target=action))
+        threads[0].start()
+        threads[0].join(0.3)
+        return folders(beside)
+
+    with mock.patch.object(remapping, "_folders", take_turns):
+        yield
+    threads[0].join()
+
+
 def unmapped_during_the_move():
     with checkpoint() as path:
-        weights = torch.load(path, mmap=True)
-        (stale,) = mappings.of(os.stat(path))
-        del weights
-        newcomers = [mmap.mmap(-1, stale.stop - stale.start - mmap.PAGESIZE) for _ in range(4)]
-        remapping.move([stale], os.path.getsize(path), beside=os.path.dirname(path))
+        held, newcomers = [torch.load(path, mmap=True)], []
+
+        def replace():
+            held.clear()
+            newcomers.extend(mmap.mmap(-1, os.path.getsize(path) - mmap.PAGESIZE) for _ in range(4))
+
+        with meanwhile(replace):
+            os.truncate(path, 0)
         assert all(mapping_under(torch.frombuffer(each, dtype=torch.uint8))[0] == "rw-s" for each in newcomers)
 
 
+def closed_during_the_move():
+    with checkpoint(VALUES.tofile) as path, open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+        with meanwhile(memory.close):
+            os.truncate(path, 0)
+        assert memory.closed and address not in {row.mapping.start for row in mappings.rows()}
+
+
+def written_by_another_thread():
+    with checkpoint(np.zeros(1 << 21, "float32").tofile) as path:
+        weights, steps, done = torch.from_file(path, size=1 << 21, dtype=torch.float32), [], threading.Event()
+
+        def train():
+            while not done.is_set():
+                steps.append(weights.add_(1) is weights)
+
+        (thread := threading.Thread(target=train)).start()
+        while not steps:
+            done.wait(0.001)
+        os.truncate(path, 0)
+        done.set()
+        thread.join()
+        assert (weights == len(steps)).all()
+
+
+def small_writes_move_little():
+    with checkpoint(VALUES.tofile) as path:
+        table, descriptor = torch.from_file(path, size=len(VALUES), dtype=torch.float32), os.open(path, os.O_WRONLY)
+        os.pwrite(descriptor, b"1234", 0)
+        assert mapping_under(table[2000:])[1] == path != mapping_under(table)[1]
+        for offset in range(0, VALUES.nbytes, 8192):
+            os.pwrite(descriptor, b"1234", offset)
+        holds(table, VALUES)
+        assert len({mapping_under(part)[1] for part in table.split(1024)}) < 12
+
+
 def without_proc():
-    with mock.patch.object(mappings, "_PROCESS", "/nowhere"), checkpoint(VALUES.tofile) as path:
+    with mock.patch.object(mappings, "_PROCESSES", "/nowhere"), checkpoint(VALUES.tofile) as path:
         kept, gone = (torch.from_file(path, size=len(VALUES), dtype=torch.float32) for _ in range(2))
         del gone
         os.truncate(path, 0)
@@ -168,23 +229,28 @@ def disk_is_preferred_to_memory():
         copy_lands_in("/var/tmp", path)
 
 
-def without_room_the_save_is_refused():
-    with surviving() as path:
-        size = os.path.getsize(path)
+def without_room_only_what_needs_the_tensors_is_refused():
+    with checkpoint() as path:
+        weights, size = torch.load(path, mmap=True), os.path.getsize(path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-        with pytest.raises(safetensorops.UnsafeOperationError, match="can take a copy"):
-            open(path, "wb")  # noqa: SIM115
-        open(path, "r+b").close()
+        with pytest.raises(safetensorops.UnsafeOperationError, match="cannot be moved"):
+            torch.save({"w": weights}, path)
         assert os.path.getsize(path) == size
+        torch.save(torch.ones(3), path)
+        holds(torch.load(path), [1, 1, 1])
+        with pytest.raises(safetensorops.UnsafeOperationError, match="no longer holds it"):
+            weights.sum()
 
 
 def unrelated_open_does_not_list_the_mappings():
     with checkpoint() as path, checkpoint() as other:
         weights = torch.load(path, mmap=True)
-        open(other, "ab").close()
-        with mock.patch.object(mappings, "_rows", side_effect=AssertionError):
+        open(other, "r+b").close()
+        with mock.patch.object(mappings, "rows", side_effect=AssertionError):
             torch.load(path, mmap=True)
             open(other, "wb").close()
+            torch.save(0, other)
+            np.memmap(path, mode="r+")
         assert mapping_under(weights)[1] == path
 
 
@@ -199,12 +265,89 @@ def unrelated_open_does_not_list_the_mappings():
         unmapped_during_the_move,
         without_proc,
         full_folders_are_passed_over,
-        without_room_the_save_is_refused,
+        written_by_another_thread,
+        closed_during_the_move,
+        without_room_only_what_needs_the_tensors_is_refused,
+        small_writes_move_little,
         unrelated_open_does_not_list_the_mappings,
     ],
 )
 def test_move(program):
     guarded(program)
+
+
+def saved_over_by_one_of_two_ranks():
+    with checkpoint() as path:
+
+        def program(rank):
+            weights = torch.load(path, mmap=True)
+            torch.distributed.barrier()
+            if rank == 1:
+                torch.save(torch.tensor(-VALUES), path)
+                holds(weights, VALUES)
+            torch.distributed.barrier()
+
+        on_two_ranks(program)
+
+
+def test_it_is_no_repair_if_another_rank_has_the_file_mapped():
+    (finding,) = guarded(saved_over_by_one_of_two_ranks)
+    assert not finding.repaired and "other processes" in finding.message
+
+
+def observed_only():
+    with checkpoint() as path:
+        weights = torch.load(path, mmap=True)
+        torch.save(torch.tensor(-VALUES), path)
+        os.utime(path, (1, 1))
+        holds(weights, -VALUES)
+
+
+def test_without_repairs_nothing_moves():
+    (finding,) = guarded(observed_only, options={"policy": "log", "repair": False})
+    assert (finding.rule, finding.repaired) == ("mapped-checkpoint", False)
+
+
+def random_program(seed, folder):
+    """Correct: a private tensor is dropped before its bytes are overwritten, and a shared one is read only if whole."""
+    chance, path, seen = random.Random(seed), os.path.join(folder, f"{seed}.bin"), []
+    VALUES[:20_000].tofile(path)
+    loaders = [
+        lambda: torch.from_file(path, size=20_000, dtype=torch.float32),
+        lambda: torch.from_numpy(np.memmap(path, "float32", "c")),
+    ]
+    private, lingering, shared = [], [], [torch.from_numpy(np.memmap(path, "float32", "r+"))]
+    for _ in range(25):
+        step = chance.choice(["map", "edit", "append", "open", "rewrite", "patch", "share", "thread"])
+        if step == "map":
+            private.append(chance.choice(loaders)())
+        elif step in ("edit", "share") and (tensors := private if step == "edit" else shared):
+            chance.choice(tensors)[chance.randrange(20_000)] = chance.random()
+        elif step in ("append", "open"):
+            with open(path, "ab" if step == "append" else "r+b") as file:
+                file.write(bytes(4000 * (step == "append")))
+        elif step == "thread" and private:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(private[-1].mul_, 2)
+                open(path, "ab").close()
+        elif step in ("rewrite", "patch"):
+            lingering, private = lingering + private, []
+            with open(path, "wb" if step == "rewrite" else "r+b") as file:
+                file.write((VALUES[: 20_000 if step == "rewrite" else 3000] * chance.random()).tobytes())
+        seen += [tensor.numpy().tobytes() for tensor in private + shared] + [Path(path).read_bytes()]
+    return hashlib.sha256(b"".join(seen)).digest()
+
+
+def random_programs_agree():
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(30):
+            plain = random_program(seed, folder)
+            with safetensorops.guard():
+                assert random_program(seed, folder) == plain, seed
+
+
+def test_correct_programs_have_the_same_values_and_files():
+    assert guarded(random_programs_agree, options=None) == ()
 
 
 def test_a_disk_is_preferred_to_memory():

@@ -17,6 +17,7 @@ from safetensorops._system import raw_memory
 
 WeakReference = StorageWeakRef
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
+_new_with_weak_ptr = private.needed("torch.UntypedStorage._new_with_weak_ptr")
 _use_count = private.optional("torch._C._storage_Use_Count")
 _lazy_clone = private.optional("torch._lazy_clone")
 
@@ -29,6 +30,17 @@ def _objects_last() -> bool:
 
 OBJECTS_LAST = _objects_last()
 """Whether a storage keeps one Python object for its whole life, so that weak references to it work."""
+
+
+def strong_reference(reference: StorageWeakRef) -> UntypedStorage | None:
+    return _new_with_weak_ptr(reference.cdata)  # type: ignore[no-any-return]
+
+
+def start_of(storage: UntypedStorage) -> int:
+    """The address of its memory. Unlike data_ptr(), it neither raises for a marked storage nor copies a lazy one."""
+    if layout.why_no_offsets():
+        return storage.data_ptr()
+    return raw_memory.word_at(address(storage) + layout.offsets()["data"])
 
 
 def is_shared_host_memory(storage: UntypedStorage) -> bool:

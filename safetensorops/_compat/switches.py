@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -65,9 +64,9 @@ _inference_mode = private.needed("torch._C._InferenceMode")
 _excluding, _key_set = private.needed("torch._C.ExcludeDispatchKeyGuard"), private.needed("torch._C.DispatchKeySet")
 
 torch_function_guard: Switch = _FUNCTIONS or _together()
+"""For C, in which no signal handler runs."""
 
-# In Python 3.14 a signal handler can raise between __enter__ and the block. Switches are then restored as they die.
-torch_function_disabled = _together(_FUNCTIONS) if sys.version_info >= (3, 14) else torch_function_guard
+torch_function_disabled = _together(_FUNCTIONS)
 
 no_modes = _together(_FUNCTIONS, _DISPATCH, _TRANSFORMS)
 """Run torch ops that no mode or transform may see. It needs no private API, so it can be used during an import."""

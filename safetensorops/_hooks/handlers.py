@@ -2,10 +2,10 @@
 
 A BEFORE handler is called as `callback(args, kwargs)`, with self among the args. It returns None; or True, if it need
 not see this signature again; or `(args, kwargs, finish)` to replace the arguments. `finish(result, error)`, unless
-None, is called when the call has ended, and may return `(another_result,)`, or True as the handler may. AFTER and
-FAILED handlers are called as `callback(args, kwargs, result_or_error)`, and RESULT handlers as `callback(result)`. Any
-of these may return an exception, with which the call then fails. Handlers start in order and finish in reverse, and
-their own calls of torch are not hooked.
+None, is called when the call has ended, and may return `(another_result,)`. AFTER and FAILED handlers are called as
+`callback(args, kwargs, result_or_error)`, and RESULT handlers as `callback(result)`. Any of these may return an
+exception, with which the call then fails. Handlers start in order and finish in reverse, and their own calls of torch
+are not hooked.
 """
 
 from __future__ import annotations
@@ -53,10 +53,6 @@ class CacheKey(IntEnum):
     WITHOUT_FLOATS = 1
     """For a check that looks at no float, so that a learning rate does not make each call new."""
     WITH_FLOATS = 2
-    RELATIONS = 3
-    """Sizes count only by which are 0, 1 or equal to one another, so that a new length is no new signature."""
-    EXACT_AT_FIRST = 4
-    """WITHOUT_FLOATS for the first 64 signatures that pass, and RELATIONS from then on."""
 
 
 class Handler(NamedTuple):

@@ -6,6 +6,7 @@ of them qualifies. Those on tensors look into lists, and without a name they loo
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -140,6 +141,11 @@ def other_than(argument: Argument, *choices: object) -> Trigger:
     return Trigger("other_than", (argument,), subject=choices)
 
 
+def option_is_false(field: str) -> Trigger:
+    """One of torch's objects of options, such as a collective takes, has False in this field."""
+    return Trigger("option_is_false", (ANY_ARGUMENT,), subject=field)
+
+
 def outside(argument: Argument, low: int, high: int) -> Trigger:
     """The argument, or an item of it, is anything but a plain integer from `low` to `high`."""
     return Trigger("outside", (argument,), low=low, high=high)
@@ -161,6 +167,11 @@ def watched(addresses: Any, *arguments: Argument) -> Trigger:
 def watched_on_device(addresses: Any, *arguments: Argument) -> Trigger:
     """The same, and it is not host memory: for a set whose members may have died and left their address to another."""
     return _on_tensors("watched_on_device", arguments, subject=addresses)
+
+
+def in_spans(spans: list[Any], stops: list[int], *arguments: Argument, whole_storage: bool = False) -> Trigger:
+    """Its addresses, or all those of its storage, meet one of the spans. `Spans.touched` makes these."""
+    return _on_tensors("in_spans", arguments, subject=(spans, stops), low=int(whole_storage))
 
 
 def has_no_allocator(*arguments: Argument) -> Trigger:
@@ -263,6 +274,11 @@ def read_only(argument: Argument, *, owner: type | None = None) -> Trigger:
 def borrowed_read_only(*arguments: Argument, owner: type | None = None) -> Trigger:
     """A tensor has borrowed from such an array or buffer."""
     return _on_tensors("borrowed_read_only", arguments, subject=owner)
+
+
+def in_unknown_mmap(known: Any, argument: Argument) -> Trigger:
+    """An array or buffer may lie in an mmap whose id is not in an AddressSet."""
+    return _on_tensors("in_unknown_mmap", (argument,), subject=(known, mmap.mmap))
 
 
 def lost_its_buffer(*arguments: Argument) -> Trigger:

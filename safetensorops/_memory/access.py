@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
+from safetensorops._compat import storages
 from safetensorops._memory.regions import Region
 from safetensorops._operators.call import Call
 
@@ -41,6 +42,12 @@ class Access(NamedTuple):
     def region(self) -> Region:
         """The bytes of the storage that are touched, or among which some are if the access `is_selective`."""
         return Region(0, self.storage.nbytes()) if self.tensor is None else Region.of(self.tensor)
+
+    @property
+    def addresses(self) -> Region:
+        """The same, counted from address 0, since several storages may lie over one block."""
+        region = self.region
+        return region._replace(start=region.start + storages.start_of(self.storage))
 
     @property
     def is_selective(self) -> bool:

@@ -12,7 +12,6 @@ from safetensorops._memory.access import Access, Kind
 from safetensorops._operators.call import tensors_in
 from safetensorops._operators.collectives import C10D
 from safetensorops._operators.integers import as_integer
-from safetensorops._system import frames
 
 READ, WRITE, MOVE, EXPORT, POINTER = Kind.READ, Kind.WRITE, Kind.MOVE, Kind.EXPORT, Kind.POINTER
 _NONE = Kind(0)
@@ -136,8 +135,3 @@ POINTER_USERS = (
     *SHARING,
 )
 """They ask a storage for its pointer, and are sound even if it has been freed."""
-
-
-def object_being_saved() -> object:
-    frame = frames.innermost_of("torch.serialization")
-    return None if frame is None else frame.f_locals.get("obj")

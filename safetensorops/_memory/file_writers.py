@@ -1,4 +1,6 @@
-"""Torch's native code that maps or overwrites a file by name, and so raises none of Python's audit events."""
+"""Native code that maps or overwrites a file, and so raises none of Python's audit events."""
+
+from safetensorops._system import frames
 
 MAPPERS = ("torch.UntypedStorage.from_file", "torch.from_file")
 """Each takes `filename` and `shared`."""
@@ -13,3 +15,10 @@ WRITERS = (
     "torch._C._save_parameters",
 )
 """Each takes the file's name second, or as `filename` or `file_name`."""
+
+
+def length_of_array_being_saved() -> int:
+    """In bytes, if the call that is being checked comes from np.save; otherwise 0."""
+    frame = frames.of_hooked_call()
+    is_numpys = frame is not None and frame.f_code.co_name == "write_array"
+    return getattr(frame.f_locals.get("array"), "nbytes", 0) if frame is not None and is_numpys else 0

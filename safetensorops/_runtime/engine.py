@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from safetensorops import _hooks
 from safetensorops._checking import containment, handlers
 from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, NativeNote, Operator, Precondition
+from safetensorops._checking.interlopers import INTERLOPERS
 from safetensorops._checking.preconditions import CPP_CALLERS
 from safetensorops._checking.rule import GuardSet
 from safetensorops._findings.reporting import logger
@@ -101,7 +102,7 @@ def _can_run(guard: Guard) -> bool:
 def _with_trackers(wanted: frozenset[str]) -> list[GuardSet]:
     """The active rules among those that are wanted, and then the trackers that they need."""
     rules = [rule for rule in RULES.values() if rule.name in wanted and why_inactive(rule.name) is None]
-    return [*rules, *dict.fromkeys(tracker for rule in rules for tracker in rule.needs)]
+    return [*rules, *dict.fromkeys(tracker for rule in rules for tracker in (*rule.needs, INTERLOPERS))]
 
 
 def members(wanted: frozenset[str], lingering: frozenset[Guard] = frozenset()) -> list[plans.Member]:

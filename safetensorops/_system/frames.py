@@ -6,9 +6,11 @@ import sys
 from types import FrameType
 
 
-def innermost_of(module: str) -> FrameType | None:
+def innermost_of(module: str, *, function: str | None = None) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != module:
+    while frame is not None and (
+        frame.f_globals.get("__name__") != module or function not in (None, frame.f_code.co_name)
+    ):
         frame = frame.f_back
     return frame
 

@@ -96,9 +96,26 @@ def set_flag(address: int, value: bool) -> None:
     ctypes.c_bool.from_address(address).value = value
 
 
-def address_of(buffer: memoryview) -> int:
-    """Raises TypeError unless the buffer is writable and contiguous."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+
+
+def address_of(buffer: object) -> int:
+    """Raises TypeError or BufferError unless it is a contiguous buffer."""
+    description = (ctypes.c_size_t * 16)()  # room for a Py_buffer, which starts with the address
+    try:
+        _get_buffer(buffer, description, 0)
+        return int(description[0])
+    finally:
+        _release_buffer(description)
+
+
+def kept_by_ctypes(value: object) -> list[object]:
+    """The objects whose memory a ctypes array has borrowed."""
+    kept = value._objects if isinstance(value, ctypes.Array) else None
+    return list(kept.values()) if isinstance(kept, dict) else []
 
 
 def keep_for_ever(value: object) -> None:

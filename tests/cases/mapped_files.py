@@ -1,9 +1,11 @@
 """Files that are overwritten while they are mapped."""
 
+import gc
 import mmap
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import zipfile
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.cases import holds, lookalike, repaired
+from tests.cases import holds, lookalike, refused, repaired
 
 RULE = "mapped-checkpoint"
 LOADS_MAPPED = "mmap" in signature(torch.load).parameters
@@ -167,8 +169,8 @@ def copy_on_write_array_is_saved_over():
         holds(torch.from_numpy(np.load(path)), VALUES[::2])
 
 
-@repaired(RULE)
-def read_only_array_is_saved_over():
+@refused(RULE)
+def shared_array_is_read_beyond_its_new_file():
     with checkpoint(save_array, "table.npy") as path:
         table = torch.from_numpy(np.load(path, mmap_mode="r"))
         np.zeros(3).tofile(path)
@@ -183,6 +185,57 @@ def part_of_a_file_is_mapped():
         os.truncate(path, 0)
         holds(part, VALUES[1 << 14 :][:10_000])
         holds(start, VALUES[:10])
+
+
+@refused(RULE)
+def windows_over_a_shared_array_after_gc_freeze():
+    with checkpoint(save_array, "table.npy") as path:
+        windows = torch.from_numpy(np.lib.stride_tricks.sliding_window_view(np.load(path, mmap_mode="r"), 4))
+        gc.freeze()
+        np.save(path, np.zeros(3))
+        holds(windows[:, 0], VALUES[:-3])
+
+
+@refused(RULE)
+def shared_tensor_is_saved_over_its_own_file():
+    with checkpoint(VALUES.tofile) as path:
+        torch.save({"w": torch.from_file(path, shared=True, size=len(VALUES), dtype=torch.float32)}, path)
+        holds(torch.load(path)["w"], VALUES)
+
+
+@repaired(RULE, needs=LOADS_MAPPED)
+def rewritten_in_place_by_each_writer():
+    for write in (
+        lambda file: torch.save(torch.zeros(len(VALUES)), file),
+        lambda file: np.save(file, -VALUES),
+        lambda file: os.pwrite(file.fileno(), bytes(9), 500_000),
+        lambda file: os.write(file.fileno(), bytes(50_000)),
+        lambda file: file.truncate(9000),
+    ):
+        with surviving() as path, open(path, "r+b") as file:
+            write(file)
+
+
+@lookalike(RULE)
+def mapped_file_grows():
+    with checkpoint(VALUES.tofile) as path:
+        start = torch.from_file(path, size=len(VALUES), dtype=torch.float32)
+        with open(path, "ab") as file:
+            file.write(bytes(4096))
+        with open(path, "r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(bytes(4096))
+        holds(start, VALUES)
+        assert sys.platform != "linux" or path in Path("/proc/self/maps").read_text()
+
+
+@lookalike(RULE)
+def what_is_left_of_a_shared_file_is_read():
+    with checkpoint(VALUES.tofile) as path:
+        table = torch.from_file(path, shared=True, size=len(VALUES), dtype=torch.float32)
+        os.truncate(path, 4000)
+        holds(table[:1000], VALUES[:1000])
+        holds(table[torch.tensor([0, 9])], [1, 10])
 
 
 @lookalike(RULE, needs=LOADS_MAPPED)

@@ -1,6 +1,8 @@
 """The protocol of handlers, on every kind of site."""
 
+import collections
 import ctypes
+import re
 import threading
 import weakref
 from contextlib import nullcontext
@@ -343,7 +345,7 @@ def test_another_librarys_pointer_is_left_in_place():
     assert ended.returncode == 0, ended.stderr
 
 
-@pytest.mark.parametrize("target", [lambda: None, 3, torch.Tensor.shape, dict.get])
+@pytest.mark.parametrize("target", [dict, 3, torch.Tensor.shape, dict.__len__])
 def test_what_cannot_be_hooked_is_rejected(target):
     with pytest.raises(TypeError, match="cannot be hooked"):
         core.native.Plan(None).add(target, "name", None)
@@ -361,3 +363,20 @@ def test_malformed_descriptions_are_rejected():
         core.native.Trigger("any_of", NOTHING, NOTHING, 0, 0, (print,))
     with pytest.raises(TypeError, match="interned"):
         core.native.Trigger("given", (0, (3,)), NOTHING, 0, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("path", "call", "result"),
+    [
+        ("collections.deque.index", lambda: collections.deque("abc").index("c", 1), 2),
+        ("re.Match.groups", lambda: re.match("(a)(b)?", "a").groups(default=0), ("a", 0)),
+        ("re.Pattern.findall", lambda: re.compile("a").findall("aba", pos=1), ["a"]),
+        ("re.Pattern.split", lambda: re.compile("b").split("aba", maxsplit=1), ["a", "a"]),
+        ("re.Pattern.sub", lambda: re.compile("b").sub("c", "abab", count=1), "acab"),
+    ],
+)
+def test_method_that_takes_a_vector_is_hooked(path, call, result):
+    """Those of files do, from Python 3.12 on."""
+    with counted(path) as calls:
+        assert call() == result
+    assert calls

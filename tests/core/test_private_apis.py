@@ -28,7 +28,7 @@ def private_uses(source):
 
 def test_private_apis_are_used_only_where_torch_is_described():
     assert list(private_uses("torch._C.f(t._base, 'torch._ops.x', self._own)")) != []
-    homes = "_compat/", "_operators/", "_memory/entry_points.py", "_memory/file_writers.py", "_memory/mappings.py"
+    homes = "_compat/", "_operators/", "_memory/entry_points.py", "_memory/file_writers.py"
     outside = {name: [*private_uses(source)] for name, source in SOURCES.items() if not name.startswith(homes)}
     assert {name: uses for name, uses in outside.items() if uses} == {}
 

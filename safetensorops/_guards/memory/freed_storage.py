@@ -6,11 +6,9 @@ watched from the first time that it shrinks, and each use of it is then compared
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
@@ -21,7 +19,7 @@ from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.reallocation import predicted_shapes
 from safetensorops._hooks.triggers import Trigger, nonempty, overruns, shrinks, watched
-from safetensorops._memory import entry_points
+from safetensorops._memory import entry_points, pickling
 from safetensorops._memory.access import TOUCH, Access, Kind
 from safetensorops._memory.geometry import bytes_needed
 from safetensorops._memory.watchlist import Watchlist
@@ -106,26 +104,4 @@ def check_accesses(accesses: list[Access]) -> None:
 def check_checkpoint(*_: Any, **__: Any) -> None:
     # Pickling would object too, but only once the previous checkpoint had been truncated.
     if FREED_STORAGE.refuses():
-        report_short(FREED_STORAGE, _tensors_sure_to_be_pickled(entry_points.object_being_saved()))
-
-
-_PLAINLY_PICKLED = (dict, OrderedDict, defaultdict, list, tuple, torch.nn.Module, Tensor, torch.nn.Parameter)
-_PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
-
-
-def _tensors_sure_to_be_pickled(root: Any) -> Iterable[Tensor]:
-    """An object that has its own say on pickling may leave any of its members out."""
-    seen, pending = set(), [root]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen or not isinstance(value, _PLAINLY_PICKLED):
-            continue
-        seen.add(id(value))
-        own_classes = [kind for kind in type(value).__mro__ if kind not in _PLAINLY_PICKLED]
-        if any(name in vars(kind) for kind in own_classes[:-1] for name in _PICKLING_METHODS):
-            continue
-        if isinstance(value, Tensor):
-            yield value
-        else:
-            members = vars(value) if isinstance(value, torch.nn.Module) else value
-            pending += members.values() if isinstance(members, dict) else members
+        report_short(FREED_STORAGE, pickling.tensors_being_saved())

@@ -27,6 +27,7 @@ BUFFER_BORROWERS = ("torch.frombuffer", "torch.asarray")
 ARRAY_BORROWERS = ("torch.from_numpy", "torch.as_tensor")
 BORROWERS = (*BUFFER_BORROWERS, *ARRAY_BORROWERS, dlpack.IMPORT)
 
+_LONGEST_CHAIN = 1000
 _NO_BUFFER = (TypeError, ValueError, BufferError)
 
 
@@ -88,12 +89,24 @@ def _is_array(value: Any) -> bool:
 
 def _owner_of(lender: Any) -> Any:
     with tolerating(ValueError):  # a released memoryview
-        while True:
-            beneath = lender.obj if isinstance(lender, memoryview) else lender.base if _is_array(lender) else None
-            if beneath is None:
+        for _ in range(_LONGEST_CHAIN):
+            if (beneath := _beneath(lender)) is None:
                 break
             lender = beneath
     return lender
+
+
+def _beneath(lender: Any) -> Any:
+    """What a view keeps alive. Only stored attributes are read, so that no code of the program's runs."""
+    if isinstance(lender, memoryview):
+        return lender.obj
+    if _is_array(lender) or type(lender).__module__ == "numpy":  # the latter for a record
+        return getattr(lender, "base", None)
+    stored = vars(lender) if type(lender).__dictoffset__ else {}
+    if (kept := raw_memory.kept_by_ctypes(lender)) or "__array_interface__" in stored:  # as as_strided makes
+        views = [each for each in kept or stored.values() if _is_array(each) or isinstance(each, memoryview)]
+        return views[0] if len(views) == 1 else None
+    return None
 
 
 def pin(owner: Any) -> object:

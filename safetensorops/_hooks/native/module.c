@@ -1,11 +1,13 @@
-/* The native core: hooks and their triggers, against the CPython API alone. All state is protected
+/* The native core: hooks and their triggers. It links against CPython alone. All state is protected
  * by the GIL, which a free-threaded interpreter turns on when it imports this module. */
 #include "core/address_map.h"
 #include "core/audit.h"
 #include "indices/bounds.h"
 #include "copies/copies.h"
 #include "crash/crash.h"
+#include "core/interlopers.h"
 #include "core/layout.h"
+#include "core/progress.h"
 #include "core/notes.h"
 #include "core/site.h"
 #include "core/switches.h"
@@ -23,6 +25,8 @@ static PyMethodDef functions[] = {
     {"after_check", dispatch_after_check, METH_O, "Call this as soon as the thread runs no handler."},
     {"on_call_exit", dispatch_on_call_exit, METH_O,
      "Call this when the handler's call has ended, however it ends. False if the handler has no call."},
+    {"calls_in_progress", progress_describe, METH_NOARGS,
+     "For each other thread inside a hooked call: its operation, and how many calls it has ended before."},
     {"judge_frames_by", places_judge_by, METH_O, "Name the function that tells whether a frame is the user's."},
     {"now", places_now, METH_NOARGS, "The code and instruction of the user's innermost frame."},
     {"note_origin", places_note_origin, METH_O, "Note that this tensor's storage is made now."},
@@ -57,6 +61,7 @@ PyMODINIT_FUNC PyInit__core(void)
             || PyModule_AddType(module, &QueueType) < 0 || PyModule_AddType(module, &CopyMemoType) < 0
             || PyModule_AddType(module, &SwitchesType) < 0
             || PyModule_AddFunctions(module, bounds_functions) < 0
+            || PyModule_AddFunctions(module, interloper_functions) < 0
             || contracts_add_to(module) < 0 || streams_add_to(module) < 0 || training_add_to(module) < 0
             || PyModule_AddType(module, &TriggerType) < 0 || PyModule_AddType(module, &HookType) < 0)) {
         Py_CLEAR(module);

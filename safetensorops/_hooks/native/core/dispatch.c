@@ -191,14 +191,12 @@ static bool outcome_matches(const Dispatch *state, Outcome outcome)
     }
 }
 
-static void run_finish(Dispatch *state, Handler *handler, PyObject *finish)
+static void run_finish(Dispatch *state, PyObject *finish)
 {
     PyObject *ending[] = {state->result ? state->result : Py_None, state->error ? state->error : Py_None};
     PyObject *answer = ask(state, finish, ending, 2);
     if (answer != NULL && state->result != NULL && PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == 1) {
         Py_SETREF(state->result, Py_NewRef(PyTuple_GET_ITEM(answer, 0)));
-    } else if (answer == Py_True && handler_remember(handler, &state->call) < 0) {
-        fail_with_raised(state);
     }
     Py_XDECREF(answer);
     Py_DECREF(finish);
@@ -320,7 +318,7 @@ PyObject *dispatch(const Site *site, uint64_t fired, const Call *call)
         int index = highest_bit(state.pending);
         state.pending ^= 1ull << index;
         if (hook->handlers[index].stage == STAGE_BEFORE) {
-            run_finish(&state, &hook->handlers[index], state.finish[index]);
+            run_finish(&state, state.finish[index]);
         } else {
             run_after(&state, &hook->handlers[index]);
         }

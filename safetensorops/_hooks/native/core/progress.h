@@ -21,12 +21,15 @@ typedef struct Progress {
     CallInProgress current;
     unsigned long thread; /* as PyThread_get_thread_ident gives it */
     struct Progress *next;
+    const Site *handled; /* the outermost call whose handlers are running, or have yet to */
+    size_t ended;        /* a count of outermost calls */
 } Progress;
 
 extern Progress *volatile progress_of_all_threads;
 extern THREAD_LOCAL Progress *progress_here;
 
 Progress *progress_enrol(void);
+PyObject *progress_describe(PyObject *module, PyObject *unused);
 
 static inline Progress *progress_looked_up(void)
 {

@@ -31,7 +31,7 @@ static bool locate(Site *site, PyObject *target)
         PyMethodDef *method = ((PyMethodDescrObject *)target)->d_method;
         site->kind = SITE_METHOD;
         site->flags = method->ml_flags;
-        site->pointer = method->ml_flags & METH_FASTCALL ? NULL : (AnyFunction *)&method->ml_meth;
+        site->pointer = (AnyFunction *)&method->ml_meth;
     } else if (Py_IS_TYPE(target, &PyGetSetDescr_Type)) {
         PyGetSetDef *property = ((PyGetSetDescrObject *)target)->d_getset;
         site->kind = SITE_SETTER;
@@ -78,7 +78,7 @@ bool site_accepts(const Site *site, const Call *call, PyObject *args)
         return true;
     }
     Py_ssize_t count = PyTuple_GET_SIZE(args);
-    return count > 0 && PyObject_TypeCheck(PyTuple_GET_ITEM(args, 0), PyDescr_TYPE(site->target))
+    return count > 0 && !(site->flags & METH_FASTCALL) && PyObject_TypeCheck(PyTuple_GET_ITEM(args, 0), PyDescr_TYPE(site->target))
            && (site->flags & METH_VARARGS || count == call_positional_count(call));
 }
 

@@ -4,14 +4,20 @@
 
 #include <stdbool.h>
 
+#include "progress.h"
+
 enum { MOST_SWITCHES = 8 };
 
-typedef struct {
+struct Switches {
     PyObject_HEAD
     PyObject *switches; /* a tuple of guard classes, and of (getter, setter, value) */
     Py_ssize_t thrown;
     PyObject *saved[MOST_SWITCHES]; /* the guard, or the former value */
-} Switches;
+    Switches *outer;                /* the block that this one lies in, while it is open */
+    bool is_open;
+};
+
+static THREAD_LOCAL Switches *innermost_block;
 
 static PyObject *enter_name, *exit_name;
 
@@ -50,21 +56,77 @@ static void restore(Switches *self)
     PyErr_Restore(type, error, traceback);
 }
 
-static PyObject *switches_enter(PyObject *object, PyObject *Py_UNUSED(unused))
+static bool throw_all(Switches *self)
 {
-    Switches *self = (Switches *)object;
     for (; self->thrown < PyTuple_GET_SIZE(self->switches); self->thrown++) {
         if ((self->saved[self->thrown] = throw_switch(PyTuple_GET_ITEM(self->switches, self->thrown))) == NULL) {
             restore(self);
-            return NULL;
+            return false;
         }
     }
+    return true;
+}
+
+static void close_block(Switches *self)
+{
+    for (Switches **link = &innermost_block; self->is_open && *link != NULL; link = &(*link)->outer) {
+        if (*link == self) {
+            *link = self->outer;
+            break;
+        }
+    }
+    self->is_open = false;
+    restore(self);
+}
+
+Switches *switches_lift(void)
+{
+    Switches *innermost = innermost_block;
+    innermost_block = NULL;
+    for (Switches *block = innermost; block != NULL; block = block->outer) {
+        Py_INCREF(block);
+        restore(block);
+    }
+    return innermost;
+}
+
+void switches_throw_again(Switches *block)
+{
+    if (block == NULL) {
+        return;
+    }
+    switches_throw_again(block->outer);
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (block->is_open) {
+        if (!throw_all(block)) {
+            PyErr_WriteUnraisable((PyObject *)block);
+        }
+        block->outer = innermost_block;
+        innermost_block = block;
+    }
+    Py_DECREF(block);
+    PyErr_Restore(type, error, traceback);
+}
+
+static PyObject *switches_enter(PyObject *object, PyObject *Py_UNUSED(unused))
+{
+    Switches *self = (Switches *)object;
+    if (self->is_open) {
+        return PyErr_Format(PyExc_RuntimeError, "these switches are thrown already");
+    }
+    if (!throw_all(self)) {
+        return NULL;
+    }
+    self->is_open = true;
+    self->outer = innermost_block;
+    innermost_block = self;
     Py_RETURN_NONE;
 }
 
 static PyObject *switches_exit(PyObject *self, PyObject *Py_UNUSED(exception))
 {
-    restore((Switches *)self);
+    close_block((Switches *)self);
     Py_RETURN_NONE;
 }
 
@@ -90,7 +152,7 @@ static PyObject *switches_new(PyTypeObject *type, PyObject *switches, PyObject *
 
 static void switches_dealloc(PyObject *self)
 {
-    restore((Switches *)self);
+    close_block((Switches *)self);
     Py_DECREF(((Switches *)self)->switches);
     Py_TYPE(self)->tp_free(self);
 }

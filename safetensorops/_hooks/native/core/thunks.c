@@ -53,6 +53,20 @@ static PyObject *item_or_null(const Call *call, Py_ssize_t index)
     return index < call->count ? call->items[index] : NULL;
 }
 
+typedef PyObject *(*FastMethod)(PyObject *, PyObject *const *, Py_ssize_t);
+typedef PyObject *(*FastMethodWithKeywords)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
+
+static PyObject *call_fast_method(const Site *site, const Call *call)
+{
+    if (site->flags & METH_METHOD) {
+        return ((PyCMethod)site->original)(call->self, PyDescr_TYPE(site->target), call->items, call->count,
+                                           call->kwnames);
+    }
+    return site->flags & METH_KEYWORDS
+               ? ((FastMethodWithKeywords)site->original)(call->self, call->items, call->count, call->kwnames)
+               : ((FastMethod)site->original)(call->self, call->items, call->count);
+}
+
 static inline PyObject *call_original(const Site *site, const Call *call)
 {
     int status;
@@ -67,6 +81,9 @@ static inline PyObject *call_original(const Site *site, const Call *call)
         status = ((objobjargproc)site->original)(call->self, call->items[0], item_or_null(call, 1));
         return status < 0 ? NULL : Py_NewRef(Py_None);
     default:
+        if (site->flags & METH_FASTCALL) {
+            return call_fast_method(site, call);
+        }
         if (site->flags & METH_KEYWORDS) {
             return ((ternaryfunc)site->original)(call->self, call->tuple, call->kwargs);
         }
@@ -82,6 +99,18 @@ PyObject *site_call_original(const Site *site, const Call *call)
     progress->current = (CallInProgress){site, call};
     PyObject *result = call_original(site, call);
     progress->current = outer;
+    progress->ended += outer.site == NULL && progress->handled == NULL;
+    return result;
+}
+
+static PyObject *handle(const Site *site, uint64_t fired, const Call *call)
+{
+    Progress *progress = progress_of_this_thread();
+    const Site *outer = progress->handled;
+    progress->handled = outer != NULL ? outer : site;
+    PyObject *result = dispatch(site, fired, call);
+    progress->handled = outer;
+    progress->ended += outer == NULL && progress->current.site == NULL;
     return result;
 }
 
@@ -96,7 +125,7 @@ static PyObject *consult_hook(Site *site, const Call *call)
     if (is_quiet) {
         site->quiet_state = state;
     }
-    return fired == 0 ? site_call_original(site, call) : dispatch(site, fired, call);
+    return fired == 0 ? site_call_original(site, call) : handle(site, fired, call);
 }
 
 /* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
@@ -126,6 +155,12 @@ static NOT_INLINED PyObject *enter_binary(Site *site, PyObject *self, PyObject *
     return enter(site, &call);
 }
 
+static PyObject *enter_fast(Site *site, PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *kwnames)
+{
+    Call call = {.self = self, .items = args, .count = count, .kwnames = kwnames};
+    return enter(site, &call);
+}
+
 /* The last of `items` is NULL in a deletion. */
 static int enter_assignment(Site *site, PyObject *self, PyObject *const *items, Py_ssize_t count)
 {
@@ -150,6 +185,7 @@ static int enter_assignment(Site *site, PyObject *self, PyObject *const *items, 
 enum { LARGE = 1024, SMALL = 8 };
 
 static Site *ternary_sites[LARGE], *binary_sites[LARGE], *setter_sites[SMALL], *setitem_sites[SMALL];
+static Site *fast_sites[SMALL], *keyword_sites[SMALL], *class_sites[SMALL];
 
 #define DEFINE_METHODS(n) \
     static PyObject *ternary_##n(PyObject *self, PyObject *args, PyObject *kwargs) \
@@ -161,13 +197,27 @@ static Site *ternary_sites[LARGE], *binary_sites[LARGE], *setter_sites[SMALL], *
     { return enter_assignment(setter_sites[n], self, &value, 1); } \
     static int setitem_##n(PyObject *self, PyObject *key, PyObject *value) \
     { return enter_assignment(setitem_sites[n], self, (PyObject *[]){key, value}, 2); }
+#define DEFINE_FAST_METHODS(n) \
+    static PyObject *fast_##n(PyObject *self, PyObject *const *args, Py_ssize_t count) \
+    { return enter_fast(fast_sites[n], self, args, count, NULL); } \
+    static PyObject *keyword_##n(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *kwnames) \
+    { return enter_fast(keyword_sites[n], self, args, count, kwnames); } \
+    static PyObject *class_##n(PyObject *self, PyTypeObject *Py_UNUSED(owner), PyObject *const *args, size_t nargsf, \
+                               PyObject *kwnames) \
+    { return enter_fast(class_sites[n], self, args, PyVectorcall_NARGS(nargsf), kwnames); }
 LARGE_POOL(DEFINE_METHODS)
+SMALL_POOL(DEFINE_FAST_METHODS)
 SMALL_POOL(DEFINE_ASSIGNMENTS)
 
 #define TERNARY(n) (AnyFunction)ternary_##n,
 #define BINARY(n) (AnyFunction)binary_##n,
 #define SETTER(n) (AnyFunction)setter_##n,
 #define SETITEM(n) (AnyFunction)setitem_##n,
+#define FAST(n) (AnyFunction)fast_##n,
+#define KEYWORD(n) (AnyFunction)keyword_##n,
+#define CLASS(n) (AnyFunction)class_##n,
+static const AnyFunction fast_thunks[] = {SMALL_POOL(FAST)}, keyword_thunks[] = {SMALL_POOL(KEYWORD)},
+                         class_thunks[] = {SMALL_POOL(CLASS)};
 static const AnyFunction ternary_thunks[] = {LARGE_POOL(TERNARY)}, binary_thunks[] = {LARGE_POOL(BINARY)},
                          setter_thunks[] = {SMALL_POOL(SETTER)}, setitem_thunks[] = {SMALL_POOL(SETITEM)};
 
@@ -180,7 +230,10 @@ typedef struct {
 static Pool ternaries = {ternary_sites, ternary_thunks, LARGE, 0},
             binaries = {binary_sites, binary_thunks, LARGE, 0},
             setters = {setter_sites, setter_thunks, SMALL, 0},
-            setitems = {setitem_sites, setitem_thunks, SMALL, 0};
+            setitems = {setitem_sites, setitem_thunks, SMALL, 0},
+            fast_methods = {fast_sites, fast_thunks, SMALL, 0},
+            keyword_methods = {keyword_sites, keyword_thunks, SMALL, 0},
+            class_methods = {class_sites, class_thunks, SMALL, 0};
 
 int site_assign_thunk(Site *site)
 {
@@ -190,6 +243,8 @@ int site_assign_thunk(Site *site)
     }
     Pool *pool = site->kind == SITE_SETTER     ? &setters
                  : site->kind == SITE_SETITEM  ? &setitems
+                 : site->flags & METH_METHOD   ? &class_methods
+                 : site->flags & METH_FASTCALL ? (site->flags & METH_KEYWORDS ? &keyword_methods : &fast_methods)
                  : site->flags & METH_KEYWORDS ? &ternaries
                                                : &binaries;
     if (pool->used == pool->size) {

@@ -40,6 +40,14 @@ static inline const Array *as_array(PyObject *object)
     return has_numpy && PyObject_TypeCheck(object, (PyTypeObject *)layout.array_type) ? (const Array *)object : NULL;
 }
 
+/* Whether an array's base may be a mere link to other memory, as the helper of `as_strided` and a record are. */
+static inline bool may_lead_to_an_owner(PyObject *base)
+{
+    PyTypeObject *type = Py_TYPE(base);
+    return (type->tp_dictoffset != 0 && as_array(base) == NULL && tensor_impl(base) == NULL)
+           || strcmp(type->tp_name, "numpy.void") == 0;
+}
+
 /* Asking an object that is written in Python for its buffer would run its code, so that is left to the check. */
 static inline bool get_buffer(PyObject *object, Py_buffer *view, int flags)
 {

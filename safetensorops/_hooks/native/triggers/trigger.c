@@ -75,7 +75,7 @@ static const TriggerKind general_triggers[] = {
 static const TriggerKind *find_kind(const char *name)
 {
     const TriggerKind *tables[] = {general_triggers, argument_triggers, tensor_triggers, overlap_triggers,
-                                   loan_triggers, value_triggers, bounds_triggers,
+                                   loan_triggers, span_triggers, value_triggers, bounds_triggers,
                                    contracts_triggers, streams_triggers, training_triggers};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
         for (const TriggerKind *kind = tables[i]; kind->name != NULL; kind++) {

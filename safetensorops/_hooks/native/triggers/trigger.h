@@ -46,6 +46,6 @@ bool trigger_is_armed(const Trigger *trigger, unsigned traits);
 
 /* Each table ends with a NULL name. */
 extern const TriggerKind argument_triggers[], tensor_triggers[], overlap_triggers[], loan_triggers[], value_triggers[];
-extern const TriggerKind bounds_triggers[];
+extern const TriggerKind bounds_triggers[], span_triggers[];
 
 #endif

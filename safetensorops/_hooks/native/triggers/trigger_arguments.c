@@ -36,6 +36,19 @@ static bool is_among(PyObject *value, PyObject *choices)
 
 FOR_ANY_ARGUMENT(other_than, !is_among(value, trigger->subject))
 
+/* Only an object of torch's own is asked, so that no code of the program's runs. */
+static bool has_false_field(PyObject *value, PyObject *name)
+{
+    PyObject *field = strncmp(Py_TYPE(value)->tp_name, "torch._C.", 9) == 0 && strstr(Py_TYPE(value)->tp_name, "Options")
+                          ? PyObject_GetAttr(value, name)
+                          : NULL;
+    PyErr_Clear();
+    Py_XDECREF(field);
+    return field == Py_False;
+}
+
+FOR_ANY_ARGUMENT(option_is_false, has_false_field(value, trigger->subject))
+
 /* Whether some number is not a plain integer within the bounds. In their product, 0 counts as 1, as in strides. */
 static bool multiply(const Trigger *trigger, const Call *call, double *product)
 {
@@ -72,6 +85,7 @@ const TriggerKind argument_triggers[] = {
     {"is_instance", is_instance, SUBJECT_ANY},
     {"is_text", is_text, SUBJECT_ANY},
     {"other_than", other_than, SUBJECT_ANY},
+    {"option_is_false", option_is_false, SUBJECT_ANY},
     {"outside", outside, NO_SUBJECT},
     {"product_outside", product_outside, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},

@@ -14,7 +14,7 @@ static bool is_read_only(const Trigger *trigger, PyObject *object)
     }
     if (PyType_Check(trigger->subject) && !PyMemoryView_Check(object)
         && !PyObject_TypeCheck(object, (PyTypeObject *)trigger->subject)) {
-        return false;
+        return may_lead_to_an_owner(object);
     }
     Py_buffer view;
     if (array != NULL || !PyObject_CheckBuffer(object)) {
