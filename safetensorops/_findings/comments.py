@@ -63,8 +63,8 @@ def in_source(source: str) -> Silenced:
     silenced: defaultdict[int, set[str]] = defaultdict(set)
     with tolerating(tokenize.TokenError, SyntaxError):  # the file may have been edited since it was imported
         for statement in _statements(source):
-            for lines, comment in _reach_of_comments(statement):
-                for line in lines if (rules := _rules_in(comment)) else ():
+            for lines, rules in _directives_in(statement):
+                for line in lines:
                     silenced[line] |= rules
     return silenced
 
@@ -80,8 +80,8 @@ def _statements(source: str) -> Iterator[list[tokenize.TokenInfo]]:
             tokens.append(token)
 
 
-def _reach_of_comments(statement: list[tokenize.TokenInfo]) -> Iterator[tuple[Sequence[int], str]]:
-    """Each comment, with the lines that it speaks for. A finding names the line on which its call begins."""
+def _directives_in(statement: list[tokenize.TokenInfo]) -> Iterator[tuple[Sequence[int], set[str]]]:
+    """For each comment, the lines and the rules that it silences. A finding names the line on which its call begins."""
     code = [token for token in statement if token.type != tokenize.COMMENT]
     if len(code) in (0, len(statement)):
         return
@@ -94,9 +94,10 @@ def _reach_of_comments(statement: list[tokenize.TokenInfo]) -> Iterator[tuple[Se
             opened.append(token.start[0])
         elif token.type == tokenize.OP and token.string in ")]}":
             del opened[-1:]
-    for comment in (token for token in statement if token.type == tokenize.COMMENT):
-        line = min((line for line in enclosing if line >= comment.start[0]), default=last)
-        yield range(first, last + 1) if line in (first, last) else [line, *enclosing[line]], comment.string
+    for token in statement:
+        if token.type == tokenize.COMMENT and (rules := _rules_in(token.string)):
+            line = min((line for line in enclosing if line >= token.start[0]), default=last)
+            yield range(first, last + 1) if line in (first, last) else [line, *enclosing[line]], rules
 
 
 def _rules_in(comment: str) -> set[str]:

@@ -88,3 +88,20 @@ void fault_on_purpose(int should_jump)
         *page = 1;
     }
 }
+
+/* A library that notes a request to shut down, and passes it on to the handler that it has found. */
+static struct sigaction found;
+volatile sig_atomic_t should_shut_down;
+
+static void note_and_pass_on(int number, siginfo_t *info, void *context)
+{
+    should_shut_down = 1;
+    if (found.sa_flags & SA_SIGINFO) {
+        found.sa_sigaction(number, info, context);
+    }
+}
+
+void shut_down_gracefully(void)
+{
+    sigaction(SIGTERM, &(struct sigaction){.sa_sigaction = note_and_pass_on, .sa_flags = SA_SIGINFO}, &found);
+}

@@ -303,6 +303,17 @@ def test_status_is_kept_after_a_fault_on_purpose(tmp_path, library, folder, cli,
     assert cli("report", "--expect-ranks", 1, folder)[1].endswith("rank 0: ended with status 3\n")
 
 
+def outlive_sigterm(library):
+    native = ctypes.CDLL(library)
+    native.shut_down_gracefully()
+    signal.raise_signal(signal.SIGTERM)
+    assert ctypes.c_int.in_dll(native, "should_shut_down").value
+
+
+def test_later_native_handler_of_sigterm_decides(library, folder):
+    assert isolated(partial(guarded, folder, int, outlive_sigterm, library)).outcome == "ok"
+
+
 JOB = """
     import ctypes, resource, sys
     import torch

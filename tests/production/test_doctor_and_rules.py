@@ -26,9 +26,13 @@ def state_of(subject, output):
 
 @pytest.mark.core
 def test_doctor_tries_every_rule(tmp_path):
-    variables = {"SAFETENSOROPS": "warn,strict,invalid-size=off", "SAFETENSOROPS_REPORT": str(tmp_path / "new")}
+    variables = {
+        "SAFETENSOROPS": "warn,strict,repair=off,invalid-size=off",
+        "SAFETENSOROPS_REPORT": str(tmp_path / "new"),
+    }
     ended = command("doctor", env=variables)
     assert ended.returncode == 0 and ended.stdout.endswith("The guards work.\n"), ended.stdout + ended.stderr
+    assert state_of("repairs", ended.stdout) == "off in SAFETENSOROPS"
     assert state_of("torch", ended.stdout) == torch.__version__
     assert state_of("hook backend", ended.stdout).startswith("native" if _hooks.backend().is_native else "wrapt")
     for name in engine.RULES:

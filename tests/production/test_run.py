@@ -115,3 +115,9 @@ def test_status_outlasts_a_summary_that_cannot_be_written(redirection):
 def test_senseless_size_is_turned_down_before_the_program_starts():
     ended = command("run", "-m", "this", env={"SAFETENSOROPS_MAX_HELD_BYTES": "lots"})
     assert (ended.returncode, ended.stdout) == (2, "") and "'lots' is not a size" in ended.stderr
+
+
+def test_repairs_can_be_turned_off(tmp_path):
+    source = "import torch\nfrom safetensorops._findings import context\nprint(context.policies().repair)"
+    ended = command("run", "--settings", "log,repair=off", write(tmp_path / "train.py", source))
+    assert (ended.returncode, ended.stdout) == (0, "False\n"), ended.stderr

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensorops._findings import Key, key_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._findings.reports import SUFFIX, VARIABLE, current
+from safetensorops._findings.reports import SUFFIX, VARIABLE
 from safetensorops._findings.reports.reader import Merged, Report, files_under
 
 
@@ -44,7 +44,7 @@ class Follower:
 
     def news(self) -> Iterator[Merged]:
         """The findings that have been made, or made again, since the last call."""
-        for name in sorted(self._names() - self._finished - {current.file_name()}):
+        for name in sorted(self._names() - self._finished):
             with tolerating(OSError):
                 status = os.stat(self._folder / name)
                 if self._changes.get(name) != (change := (status.st_mtime_ns, status.st_size)):
@@ -63,6 +63,7 @@ class Follower:
         return news
 
     def _names(self) -> set[str]:
+        own = f"-pid{os.getpid()}-"
         with tolerating(OSError):
-            return {name for name in os.listdir(self._folder) if name.endswith(SUFFIX)}
+            return {name for name in os.listdir(self._folder) if name.endswith(SUFFIX) and own not in name}
         return set()

@@ -62,10 +62,6 @@ def add(finding: Finding, verdict: Verdict) -> Callable[[], None] | None:
         return _complaint(writer)
 
 
-def file_name() -> str | None:
-    return None if _writer is None else os.path.basename(_writer.path)
-
-
 def renew() -> None:
     global _lock
     _lock = threading.RLock()

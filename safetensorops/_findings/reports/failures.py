@@ -49,6 +49,8 @@ def deaths(report: Report) -> list[Death]:
 def terminations(report: Report) -> list[Terminated]:
     """The earliest first. Workers and helpers are ended by SIGTERM every day, so they do not count."""
     found = [Terminated(each, each.termination) for each in _answerable(report) if each.termination]
+    # One that had failed already was only slow to exit.
+    found = [each for each in found if not (end := each.process.failure) or end.timestamp > each.event.timestamp]
     return sorted(found, key=lambda terminated: terminated.event.timestamp)
 
 
@@ -150,7 +152,8 @@ def _terminations(terminated: list[Terminated]) -> Iterator[str]:
             by_place[place_in(each.event.threads[0].stack)].append(each)
     yield f"Told to end by {terminated[0].event.signal} at {terminated[0].event.time}:"
     for order, (place, group) in enumerate(sorted(by_place.items(), key=lambda item: len(item[1]))):
-        yield f"  {_ranks_or_processes([each.process for each in group])} stood at {place or 'no line of Python'}"
+        where = f"at {place}" if place else "outside Python code"
+        yield f"  {_ranks_or_processes([each.process for each in group])} stood {where}"
         if order < ITEMS_SHOWN:
             yield from (f"    {detail}" for detail in _threads(group[0].event.threads))
     if launchers := [each.process for each in terminated if _standing(each.process) != standing]:

@@ -63,6 +63,14 @@ static bool has_been_replaced(int number, const struct sigaction *before)
            && now.sa_sigaction != record_on_trouble;
 }
 
+/* A library that shuts down gracefully may call the handler that it has found. It would not have called SIG_DFL. */
+static bool is_called_by_later_handler(int number)
+{
+    struct sigaction now;
+    sigaction(number, NULL, &now);
+    return now.sa_sigaction != on_signal;
+}
+
 static void call_handler(const struct sigaction *action, const Fault *fault)
 {
     if (action->sa_flags & SA_SIGINFO) {
@@ -118,7 +126,7 @@ static void on_signal(int number, siginfo_t *info, void *context)
         number == SIGTERM ? record_termination(&fault) : record_crash(&fault);
         if (is_function(&earlier)) {
             call_handler(&earlier, &fault);
-        } else {
+        } else if (number != SIGTERM || !is_called_by_later_handler(number)) {
             sigaction(number, &earlier, NULL);
             record_send_again(number, info);
         }
