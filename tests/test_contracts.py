@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from safetensorops._checking.guards import Precondition
+from safetensorops._compat import private
 from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import CONTRACTS
 from safetensorops._guards.operators.contracts.patterns import Pattern
 from safetensorops._operators.schemas import schemas_of
-from safetensorops._runtime import registry  # noqa: F401  # which loads every contract
+from safetensorops._runtime import registry
 from tests.release import IS_THE_TESTED_RELEASE
 
 
@@ -53,7 +55,22 @@ def test_contract_has_no_misspelt_name(contract):
     for operator in contract.operators:
         packet, dot, overload = operator.partition(".")
         schemas = [each for each in schemas_of(packet) if not dot or each.overload == overload.removeprefix("default")]
-        assert schemas, operator
+        assert schemas or operator in private.OPTIONAL_TARGETS, operator
         known |= {parameter.name for schema in schemas for parameter in schema.parameters}
     asked = {name for clause in contract.clauses for name in clause.names}
     assert asked - known <= {"offsets", "storage_offset"}, "only these are shared with another contract's operators"
+
+
+def test_an_operator_with_a_contract_has_no_precondition_outside_it():
+    contracted = {operator.partition(".")[0] for contract in CONTRACTS for operator in contract.operators}
+    stated = {guard for contract in CONTRACTS for guard in contract.guards}
+    others = [
+        (rule.name, target.name)
+        for rule in registry.RULES.values()
+        for guard in rule.guards
+        if isinstance(guard, Precondition)
+        and guard not in stated
+        and "._guards.operators." in guard.function.__module__
+        for target in guard.targets
+    ]
+    assert others and [each for each in others if each[1] in contracted] == []

@@ -163,7 +163,13 @@ def closed_bags(rng):
     }
 
 
+def enlarging(rng):
+    scales = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"), rng.choice([None, 2.0, 1e-30]))
+    return {"self": torch.ones(1, 1, 2), "output_size": [4], **scales}
+
+
 SAMPLERS = {
+    "aten::upsample_nearest1d.default": enlarging,
     **{
         f"aten::{name}_backward".format(dims): saved_maxima
         for name in ("adaptive_max_pool{}d", "max_pool{}d_with_indices", "fractional_max_pool{}d")

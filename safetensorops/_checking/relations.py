@@ -48,10 +48,11 @@ class Memo:
         self._first_signatures = caching.first_signatures
         self._signatures = Passes(EVERYTHING, with_floats=with_floats)
         is_sampling = bool(caching.first_signatures)
-        self._relations = Passes(select(caching.exact), with_floats=with_floats, integers_are_sizes=is_sampling)
+        self._relations = Passes(select(caching.exact), with_floats=with_floats, is_coarse=is_sampling)
         self.unseen: Trigger = self._relations.unseen
         if is_sampling:
             self.unseen &= self._signatures.unseen
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        (self._signatures if len(self._signatures) < self._first_signatures else self._relations).add(args, kwargs)
+        if len(self._signatures) >= self._first_signatures or not self._signatures.add(args, kwargs):
+            self._relations.add(args, kwargs)

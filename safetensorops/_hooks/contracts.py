@@ -17,23 +17,26 @@ class Passes:
 
     Two calls count as one if they differ only in sizes from 2 to 2**31 - 1, and the same pairs of sizes are equal in
     both. Of a tensor's strides it counts whether it is contiguous, and whether its last stride is 1. The tensors
-    among the `exact` arguments count with their very sizes and strides.
+    among the `exact` arguments count with their very sizes and strides. With `is_coarse`, integers count as sizes do,
+    and an object that cannot be hashed counts by its type.
     """
 
-    def __init__(self, exact: Selector, *, with_floats: bool, integers_are_sizes: bool = False) -> None:
+    def __init__(self, exact: Selector, *, with_floats: bool, is_coarse: bool = False) -> None:
         self._keys: set[int] = set()
-        self._options = exact, with_floats, integers_are_sizes
-        self.unseen = Trigger("unseen", EVERYTHING, exact, with_floats, integers_are_sizes, self._keys, True)
+        self._options = exact, with_floats, is_coarse
+        self.unseen = Trigger("unseen", EVERYTHING, exact, with_floats, is_coarse, self._keys, True)
         """Fires unless such a call has been added."""
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """False if an argument is of a kind that cannot be hashed."""
         if len(self._keys) >= _MOST_KEYS:
             self._keys.clear()
-        if native and (key := native.relations(args, kwargs, *self._options)) is not None:
+        if (key := native and native.relations(args, kwargs, *self._options)) is not None:
             self._keys.add(key)
+        return key is not None
 
 
 def ends_before(offsets: Argument, items: Argument) -> Trigger:

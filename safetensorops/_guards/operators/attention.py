@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Rule
+from safetensorops._guards.operators.contracts.clauses import condition
 
 ATTENTION_SHAPES = Rule(
     "attention-shapes",
@@ -15,8 +17,8 @@ ATTENTION_SHAPES = Rule(
 )
 
 
-@ATTENTION_SHAPES.requires("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention")
-@ATTENTION_SHAPES.requires("aten::_scaled_dot_product_flash_attention_for_cpu")
+@condition(ATTENTION_SHAPES)
+@by_relations()
 def check_lengths(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     if all(each.dim() > 1 and each.numel() for each in (query, key, value)) and key.size(-2) != value.size(-2):
         return (

@@ -5,8 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Repair, Rule, Verdict
-from safetensorops._guards.operators.windows import Sizes, Window, for_axes, per_axis, windows_of
+from safetensorops._guards.operators.contracts.clauses import condition
+from safetensorops._guards.operators.windows import Sizes, Window, per_axis, windows_of
 from safetensorops._operators.call import Call
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
 
@@ -22,12 +24,8 @@ CONV_WINDOW = Rule(
 _LONG_STRIDE = 1 << 15  # oneDNN's table takes 16 GiB
 
 
-@CONV_WINDOW.requires(
-    *for_axes("aten::conv{}d", "aten::conv_transpose{}d"),
-    "aten::convolution",
-    "aten::_convolution",
-    "aten::convolution_backward",
-)
+@condition(CONV_WINDOW)
+@by_relations()
 def check_window(
     call: Call,
     /,
@@ -49,16 +47,18 @@ def check_window(
     for size, window in zip(input.shape[-dims:], windows, strict=True):
         if (span := window.extent + ((size - 1) * window.stride if transposed else 0)) > INT64_MAX:
             return f"the window ({window}) spans {span} elements, which overflows 64 bits"
+    if all(max(window.stride, window.dilation) < _LONG_STRIDE for window in windows):
+        return None  # nor could any other sizes below 2**31 make it overflow
 
     # oneDNN builds its table for the last axis, in a transposed convolution or for the gradient of the input.
     last = windows[-1]
     if not (input.is_cpu and _LONG_STRIDE <= last.stride <= INT32_MAX and per_axis(output_padding, dims)):
-        return None
+        return PASS_AT_THESE_SIZES
     if not (transposed or output_mask[0] or (input.requires_grad and torch.is_grad_enabled())):
         return PASS_UNCACHED
     enough = _stride_for_one_stop(input.size(-1), last, transposed, output_padding[-1])
     if enough is None or enough >= last.stride:
-        return None
+        return PASS_AT_THESE_SIZES
     strides = (*(window.stride for window in windows[:-1]), enough)
     return Repair(f"the window ({last}) stops only once, so a stride of {enough} is used", {"stride": strides})
 

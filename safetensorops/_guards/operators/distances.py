@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Fault, Rule
+from safetensorops._guards.operators.contracts.clauses import condition
 
 EMPTY_PDIST = Rule(
     "empty-pdist",
@@ -14,7 +16,8 @@ EMPTY_PDIST = Rule(
 )
 
 
-@EMPTY_PDIST.requires("aten::pdist", "aten::_pdist_forward", "aten::_pdist_backward")
+@condition(EMPTY_PDIST)
+@by_relations()
 def check_points(input: Tensor, p: float) -> Fault | None:
     # For p = 0 the gradient is zero, and the kernel returns at once.
     if input.is_cpu and input.dim() == 2 and input.size(0) == 0 and input.size(1) > 0 and p != 0:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import attempt, can_scan_on_host
 from safetensorops._compat.switches import no_modes_no_grad
@@ -81,6 +82,7 @@ def check_common_multiple(input: Tensor, other: Tensor) -> str | None:
 
 
 @DIVISION_OVERFLOW.requires("aten::avg_pool2d", "aten::avg_pool3d")
+@by_relations()
 def check_average(call: Call, /, input: Tensor, divisor_override: int | None) -> Verdict:
     if divisor_override != -1 or input.dtype != torch.int64 or not input.is_cpu:
         return None

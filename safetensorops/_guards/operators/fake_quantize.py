@@ -6,6 +6,7 @@ from torch import Tensor
 
 from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
+from safetensorops._guards.operators.contracts.clauses import condition
 
 FAKE_QUANT_SHAPES = Rule(
     "fake-quant-shapes",
@@ -16,11 +17,7 @@ FAKE_QUANT_SHAPES = Rule(
 )
 
 
-@FAKE_QUANT_SHAPES.requires(
-    "aten::fused_moving_avg_obs_fake_quant",
-    "aten::_fused_moving_avg_obs_fq_helper",
-    "aten::_fused_moving_avg_obs_fq_helper_functional",
-)
+@condition(FAKE_QUANT_SHAPES)
 def check_statistics(
     input: Tensor,
     observer_on: Tensor,

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.switches import no_modes_no_grad
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._operators.call import Call
 
 NONFINITE_GRID = Rule(
@@ -24,14 +26,15 @@ _ZEROS, _BORDER = 0, 1
 _ORDINARY = 1e9  # a position that stays finite when it is scaled to pixels
 
 
-@NONFINITE_GRID.requires("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_2d_backward")
+@condition(NONFINITE_GRID)
+@by_relations()
 def check_grid(
     call: Call, /, input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Verdict:
     if interpolation_mode != _BILINEAR or padding_mode == _ZEROS or not (grid.is_cpu and grid.is_floating_point()):
         return None
     if input.dim() != 4 or grid.shape[3:] != (2,) or not (input.numel() and grid.numel()):
-        return None
+        return PASS_AT_THESE_SIZES
     if not (is_backward(call) or input.requires_grad or grid.requires_grad):
         return None
     if (is_backward(call) or torch.is_grad_enabled()) and can_scan(grid):

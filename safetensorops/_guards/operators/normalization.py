@@ -5,8 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from safetensorops._checking.backward import is_backward
-from safetensorops._checking.rule import Fault, Rule
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
+from safetensorops._checking.rule import Fault, Rule, Verdict
 from safetensorops._findings import UnsafeValueError
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._operators.call import Call
 
 WEIGHT_NORM_SHAPES = Rule(
@@ -26,7 +28,7 @@ BATCH_NORM_SHAPES = Rule(
 )
 
 
-@WEIGHT_NORM_SHAPES.requires("aten::_weight_norm", "aten::_weight_norm_interface")
+@condition(WEIGHT_NORM_SHAPES)
 def check_magnitudes(v: Tensor, g: Tensor, dim: int) -> Fault | None:
     if not v.dim() or dim not in (0, v.dim() - 1):
         return None  # along other dimensions torch uses ordinary ops, which broadcast
@@ -41,25 +43,14 @@ def check_magnitudes(v: Tensor, g: Tensor, dim: int) -> Fault | None:
     )
 
 
-@WEIGHT_NORM_SHAPES.requires("aten::_weight_norm_interface_backward")
-def check_saved_magnitudes(saved_v: Tensor, saved_g: Tensor, dim: int) -> Fault | None:
-    return check_magnitudes(saved_v, saved_g, dim)
+@condition(WEIGHT_NORM_SHAPES)
+def check_saved_magnitudes(saved_v: Tensor, saved_g: Tensor, dim: int) -> Verdict:
+    return check_magnitudes.check(saved_v, saved_g, dim)
 
 
-@BATCH_NORM_SHAPES.requires(
-    "aten::native_batch_norm",
-    "aten::native_batch_norm_backward",
-    "aten::_native_batch_norm_legit",
-    "aten::_native_batch_norm_legit_functional",
-    "aten::batch_norm_update_stats",
-)
-@BATCH_NORM_SHAPES.requires(
-    "aten::_native_batch_norm_legit_no_training",
-    "aten::_batch_norm_with_update",
-    "aten::_batch_norm_with_update_functional",
-    "aten::_batch_norm_no_update",
-)
-def check_channels(call: Call, /, input: Tensor, training: bool = True) -> Fault | None:
+@condition(BATCH_NORM_SHAPES)
+@by_relations()
+def check_channels(call: Call, /, input: Tensor, training: bool = True) -> Verdict:
     given = {name: call.arguments.get(name) for name in ("weight", "bias", "running_mean", "running_var")}
     if not training and (given["running_mean"] is None or given["running_var"] is None):
         remedy = "give both, or pass training=True to use the statistics of the batch"
@@ -77,4 +68,5 @@ def check_channels(call: Call, /, input: Tensor, training: bool = True) -> Fault
                 return Fault(fault, error=UnsafeValueError)
             if name == "weight":  # forward takes an empty parameter for none at all
                 later = Fault(fault, in_backward=True)
-    return later
+    fits = all(tensor.shape == input.shape[1:2] for tensor in given.values() if isinstance(tensor, Tensor))
+    return later or (None if fits else PASS_AT_THESE_SIZES)

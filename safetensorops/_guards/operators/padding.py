@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
+from safetensorops._checking.rule import Rule, Verdict
 from safetensorops._guards.operators.windows import Sizes, for_axes
 from safetensorops._hooks.triggers import outside
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
@@ -38,5 +39,6 @@ def check_circular_pad(input: Tensor, pad: Sizes) -> str | None:
 
 
 @PAD_SIZES.requires(*for_axes("aten::reflection_pad{}d", "aten::replication_pad{}d"))
-def check_edge_pad(input: Tensor, padding: Sizes) -> str | None:
-    return check_pad(input, padding)
+@by_relations()
+def check_edge_pad(input: Tensor, padding: Sizes) -> Verdict:
+    return check_pad(input, padding) or (PASS_AT_THESE_SIZES if max(map(abs, padding), default=0) > INT32_MAX else None)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from safetensorops._checking.backward import check_before_backward, has_backward
 from safetensorops._checking.guards import aten
-from safetensorops._checking.rule import Fault, Rule
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
+from safetensorops._checking.rule import Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan, entry, first
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes
 from safetensorops._operators.call import Call
 
@@ -33,21 +35,18 @@ POOL_INDICES = Rule(
 )
 
 
-@POOL_EMPTY_WINDOW.requires(
-    *for_axes("aten::max_pool{}d", "aten::max_pool{}d_with_indices"),
-    *for_axes("aten::mkldnn_max_pool{}d", "aten::max_pool{}d_with_indices_backward", axes=(2, 3)),
-    any_layout=True,
-)
-def check_misses(call: Call, /, input: Tensor, padding: Sizes, dilation: Sizes) -> Fault | None:
+@condition(POOL_EMPTY_WINDOW, any_layout=True)
+@by_relations()
+def check_misses(call: Call, /, input: Tensor, padding: Sizes, dilation: Sizes) -> Verdict:
     if not any(padding) or max(dilation, default=1) == 1 or not input.is_cpu:
         return None
     if not (pooling := Pooling.of(call, input)) or pooling.nonsense or not pooling.outputs:
-        return None
+        return PASS_AT_THESE_SIZES
     for size, window in pooling.axes:
         if (position := window.first_miss(size, pooling.ceil_mode)) is not None:
             fault = f"in forward, window {position} ({window}) stepped over a whole axis of size {size}"
             return Fault(fault, in_backward=True)
-    return None
+    return PASS_AT_THESE_SIZES
 
 
 @POOL_INDICES.after(

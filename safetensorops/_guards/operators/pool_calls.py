@@ -8,8 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Fault, Repair, Rule, Verdict
 from safetensorops._findings import UnsafeValueError
+from safetensorops._guards.operators.contracts.clauses import condition, contract
+from safetensorops._guards.operators.pool_backward import check_misses
 from safetensorops._guards.operators.windows import Pooling, Sizes, axes_of, for_axes, per_axis
 from safetensorops._operators.call import Call
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
@@ -35,7 +38,15 @@ def _judge(pooling: Pooling | None, find_own_fault: Callable[[Pooling], Verdict]
         fault = _wrapped_size(pooling) or find_own_fault(pooling)
     elif not (pooling.input.is_mkldnn or pooling.input.is_quantized):
         return None
+    if fault is None and not _is_ordinary(pooling):
+        return PASS_AT_THESE_SIZES
     return Fault(fault, error=UnsafeValueError) if isinstance(fault, str) else fault
+
+
+def _is_ordinary(pooling: Pooling) -> bool:
+    """Whether its windows are too small for any of the faults here, whatever the size of the input."""
+    area = math.prod(window.kernel_size for window in pooling.windows)
+    return max(area, *map(max, pooling.windows)) < _ORDINARY
 
 
 def _uses_qnnpack(input: Tensor) -> bool:
@@ -64,20 +75,14 @@ def _endless(pooling: Pooling, idle_steps: int) -> str | None:
 # Max pooling
 
 
-@POOL_WINDOW.requires(
-    *for_axes("aten::max_pool{}d", "aten::max_pool{}d_with_indices"),
-    *for_axes("aten::mkldnn_max_pool{}d", axes=(2, 3)),
-    *for_axes("aten::quantized_max_pool{}d", axes=(1, 2)),
-    any_layout=True,
-)
-@POOL_WINDOW.requires("aten::quantized_max_pool3d")
+@by_relations()
 def check_max_pool(call: Call, /, input: Tensor) -> Verdict:
     pooling = Pooling.of(call, input)
     fault = _judge(pooling, lambda pooling: _max_pool_fault(pooling, call.operator.endswith("_with_indices")))
-    if fault is not None or not input.is_quantized or not call.operator.endswith("max_pool2d"):
+    if fault not in (None, PASS_AT_THESE_SIZES) or not input.is_quantized or not call.operator.endswith("max_pool2d"):
         return fault
     if not (short := [name for name in ("kernel_size", "padding", "dilation") if len(call[name]) == 1]):
-        return None
+        return fault
     if _uses_qnnpack(input):
         return PASS_UNCACHED  # it rejects them
     return Repair(
@@ -85,6 +90,13 @@ def check_max_pool(call: Call, /, input: Tensor) -> Verdict:
         {name: call[name] * 2 for name in short},
         remedy="give one integer, or one for each axis",
     )
+
+
+_MAX_POOLS = for_axes("max_pool{}d", "max_pool{}d_with_indices") + for_axes("mkldnn_max_pool{}d", axes=(2, 3))
+_ANY_LAYOUT = condition(POOL_WINDOW, any_layout=True)(check_max_pool)
+contract(" ".join(_MAX_POOLS), _ANY_LAYOUT, check_misses)
+contract("quantized_max_pool1d quantized_max_pool2d", _ANY_LAYOUT)
+contract("quantized_max_pool3d", condition(POOL_WINDOW)(check_max_pool))
 
 
 def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> Verdict:
@@ -106,13 +118,14 @@ def _max_pool_fault(pooling: Pooling, returns_indices: bool) -> Verdict:
 
 
 @POOL_WINDOW.requires(*for_axes("aten::avg_pool{}d"), any_layout=True)
+@by_relations()
 def check_average_pool(
     call: Call, /, input: Tensor, count_include_pad: bool, divisor_override: int | None = None
 ) -> Verdict:
     return _judge(Pooling.of(call, input), lambda pooling: _divisor_fault(pooling, count_include_pad, divisor_override))
 
 
-def _divisor_fault(pooling: Pooling, count_include_pad: bool, divisor: int | None) -> str | None:
+def _divisor_fault(pooling: Pooling, count_include_pad: bool, divisor: int | None) -> Verdict:
     input = pooling.input
     if input.is_mkldnn:
         divisor = math.prod(window.kernel_size for window in pooling.windows)
@@ -122,12 +135,14 @@ def _divisor_fault(pooling: Pooling, count_include_pad: bool, divisor: int | Non
         divisor = math.prod(
             min(window.kernel_size, size + 2 * window.padding * count_include_pad) for size, window in pooling.axes
         )
-    if abs(divisor) > INT32_MAX and pooling.outputs:
-        return f"this backend cannot hold the divisor of the average, {divisor}, in 32 bits"
-    return None
+    if abs(divisor) <= INT32_MAX:
+        return None
+    fault = f"this backend cannot hold the divisor of the average, {divisor}, in 32 bits"
+    return fault if pooling.outputs else PASS_AT_THESE_SIZES
 
 
 @POOL_WINDOW.requires(*for_axes("aten::adaptive_avg_pool{}d", axes=(1, 2)), "aten::_adaptive_avg_pool2d")
+@by_relations()
 def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Verdict:
     if input.dtype != torch.quint8 or input.dim() <= (dims := axes_of(call)):
         return None
@@ -138,13 +153,14 @@ def check_output_size(call: Call, /, input: Tensor, output_size: Sizes) -> Verdi
             return fault if _uses_qnnpack(input) else PASS_UNCACHED
         if size % output:
             break
-    return None
+    return PASS_AT_THESE_SIZES if 0 in output_size else None
 
 
 # Fractional pooling
 
 
-@POOL_WINDOW.requires("aten::fractional_max_pool2d", "aten::fractional_max_pool3d")
+@condition(POOL_WINDOW)
+@by_relations()
 def check_fractional_kernel(call: Call, /, kernel_size: Sizes) -> Fault | None:
     if all(0 < size <= INT32_MAX for size in per_axis(kernel_size, axes_of(call))):
         return None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from safetensorops._checking.rule import PASS_UNCACHED, Rule, Verdict
-from safetensorops._compat.private import optional_targets
-from safetensorops._guards.operators.windows import Sizes, for_axes
+from safetensorops._guards.operators.contracts.clauses import condition
+from safetensorops._guards.operators.windows import Sizes
 
 QUANTIZED_CONV = Rule(
     "quantized-conv",
@@ -18,15 +18,7 @@ QUANTIZED_CONV = Rule(
 )
 
 
-# Every quantized convolution, layer or function, packs its weights with one of these.
-@QUANTIZED_CONV.requires(
-    *for_axes("quantized::conv{}d_prepack", "quantized::conv_transpose{}d_prepack"),
-    *optional_targets("_quantized::conv1d_prepack"),
-    "_quantized::conv2d_prepack",
-    "_quantized::conv3d_prepack",
-    *for_axes("_quantized::conv_transpose{}d_prepack"),
-    "quantized::conv_prepack",
-)
+@condition(QUANTIZED_CONV)
 def check_window(weight: Tensor, stride: Sizes, dilation: Sizes) -> Verdict:
     if not stride or not dilation:
         return None

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Fault, Rule, Verdict
 from safetensorops._checking.scanning import can_scan_on_host, values_of
 from safetensorops._findings import UnsafeIndexError
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._operators.call import Call
 
 RNN_SHAPES = Rule(
@@ -43,40 +45,28 @@ def check_cell(input: Tensor, hx: Tensor | Sequence[Tensor], w_ih: Tensor, w_hh:
     return None
 
 
-@RNN_SHAPES.requires("aten::gru")
-def check_gru(call: Call, /, hx: Tensor) -> Fault | None:
-    fault = stack.fault(_GRU_GATES) if (stack := _Stack.of(call, [hx])) else None
-    return Fault(fault, error=UnsafeIndexError) if fault else None  # as torch's own error is for some weights
+@condition(RNN_SHAPES)
+@by_relations("params")
+def check_gru(call: Call, /, hx: Tensor) -> Verdict:
+    if not (stack := _Stack.of(call, [hx])):
+        return None
+    if fault := stack.fault(_GRU_GATES):
+        return Fault(fault, error=UnsafeIndexError)  # as torch's own error is for some weights
+    return None if stack.layers else PASS_AT_THESE_SIZES
 
 
-@RNN_SHAPES.requires("aten::lstm")
+@condition(RNN_SHAPES)
+@by_relations("params")
 def check_lstm(call: Call, /, hx: Sequence[Tensor]) -> Verdict:
     if len(hx) != 2 or not (stack := _Stack.of(call, hx)):
         return None
     if not (fault := stack.fault(_LSTM_GATES)):
         if not (fault := stack.onednn_fault()):
-            return None
+            is_plain = stack.layers and stack.batch_sizes is None and hx[0].shape == hx[1].shape
+            return None if is_plain else PASS_AT_THESE_SIZES
         if not stack.reaches_onednn():
             return PASS_UNCACHED
     return Fault(fault, error=UnsafeIndexError)  # as torch's own error is for some states
-
-
-@RNN_SHAPES.requires("aten::mkldnn_rnn_layer")
-def check_onednn_layer(
-    call: Call, /, input: Tensor, hx_: Tensor, cx_: Tensor, hidden_size: int, has_biases: bool
-) -> str | None:
-    """One layer and direction of an LSTM, as graphs call it."""
-    if input.dim() != 3:
-        return f"the input is {tuple(input.shape)}, but must have three dimensions"
-    w_ih, w_hh, *biases = (call[f"weight{index}"] for index in range(4))
-    rows, (_, batch, width) = _LSTM_GATES * hidden_size, input.shape
-    if (w_ih.shape, w_hh.shape) != ((rows, width), (rows, hidden_size)):
-        shapes = f"{tuple(w_ih.shape)} and {tuple(w_hh.shape)}"
-        return f"the weights {shapes} do not fit input of {width} features and a state of {hidden_size}"
-    for state in (hx_, cx_):
-        if state.numel() != batch * hidden_size:
-            return f"the input has a batch of {batch}, but a state is {tuple(state.shape)}"
-    return _short_bias(biases, rows) if has_biases else None
 
 
 def _short_bias(biases: Sequence[Tensor], rows: int) -> str | None:

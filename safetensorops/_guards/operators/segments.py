@@ -12,6 +12,7 @@ from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import can_scan_on_host, entry, first
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings import UnsafeIndexError
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._hooks.contracts import ends_before
 from safetensorops._hooks.triggers import given, holds_outside, is_true, out_of_order
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
@@ -46,15 +47,8 @@ _SUM_MODE, _MAX_MODE = 0, 2
 
 # bag-offsets
 
-_BAGS = ("aten::embedding_bag", "aten::_embedding_bag", "aten::_embedding_bag_forward_only")
-_QUANTIZED_BAGS = [
-    f"quantized::embedding_bag_{bits}{form}" for bits in ("byte", "4bit") for form in ("", "_rowwise_offsets")
-]
-_GOES_BACKWARDS = out_of_order("offsets", ascending=True)
 
-
-@BAG_OFFSETS.requires(*_BAGS, reads_values="offsets", when=_GOES_BACKWARDS)
-@BAG_OFFSETS.requires(*_QUANTIZED_BAGS, reads_values="offsets", when=_GOES_BACKWARDS)
+@condition(BAG_OFFSETS, reads_values="offsets", when=out_of_order("offsets", ascending=True))
 def check_bag_order(offsets: Tensor | None) -> Fault | None:
     if offsets is None or offsets.dtype not in _INDEX_DTYPES or offsets.dim() != 1:
         return None
@@ -64,8 +58,8 @@ def check_bag_order(offsets: Tensor | None) -> Fault | None:
     return Fault(fault, error=UnsafeIndexError)
 
 
-@BAG_OFFSETS.requires(
-    *_BAGS, cache_by_signature=False, when=is_true("include_last_offset") & ends_before("offsets", "indices")
+@condition(
+    BAG_OFFSETS, cache_by_signature=False, when=is_true("include_last_offset") & ends_before("offsets", "indices")
 )
 def check_closing_offset(
     weight: Tensor,
@@ -101,7 +95,7 @@ def _goes_bag_by_bag(weight: Tensor, per_sample_weights: Tensor | None, padding_
     return is_packed and weight.dtype != torch.float64 and padding_idx in (None, -1)
 
 
-@BAG_OFFSETS.requires(*_BAGS)
+@condition(BAG_OFFSETS)
 @by_relations()
 def check_bags(
     weight: Tensor,
@@ -124,11 +118,7 @@ def check_bags(
     )
 
 
-@BAG_OFFSETS.requires(
-    "aten::_embedding_bag_backward",
-    "aten::_embedding_bag_dense_backward",
-    "aten::_embedding_bag_per_sample_weights_backward",
-)
+@condition(BAG_OFFSETS)
 @by_relations()
 def check_gradient_has_bags(grad: Tensor, indices: Tensor) -> Fault | None:
     if grad.is_cpu and grad.dim() == 2 and grad.size(0) == 0 and grad.size(1) > 0 and indices.numel():
@@ -139,7 +129,7 @@ def check_gradient_has_bags(grad: Tensor, indices: Tensor) -> Fault | None:
 # segment-bounds
 
 
-@SEGMENT_BOUNDS.requires("aten::segment_reduce", "aten::_segment_reduce_backward", reads_values=("lengths", "offsets"))
+@condition(SEGMENT_BOUNDS, reads_values=("lengths", "offsets"))
 def check_segments(data: Tensor, lengths: Tensor | None, offsets: Tensor | None, axis: int) -> str | None:
     name, bounds = ("lengths", lengths) if offsets is None else ("offsets", offsets)
     if bounds is None or bounds.dtype not in _INDEX_DTYPES:

@@ -7,9 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Fault, Rule
 from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
+from safetensorops._guards.operators.contracts.clauses import condition
 from safetensorops._hooks.triggers import Trigger, holds_beyond, holds_outside, is_true, out_of_order
 from safetensorops._operators.integers import INT64_MAX, as_integers
 
@@ -32,10 +34,8 @@ PACKED_SEQUENCE = Rule(
 Lengths = Tensor | tuple[int, ...]
 
 
-@CTC_LABELS.requires(
-    "aten::ctc_loss",
-    "aten::_ctc_loss",
-    "aten::_ctc_loss_backward",
+@condition(
+    CTC_LABELS,
     reads_values=("targets", "input_lengths", "target_lengths"),
     when=holds_beyond("targets", "log_probs", -1),
 )
@@ -99,7 +99,8 @@ def check_batch_sizes(batch_sizes: Tensor) -> str | None:
     return None
 
 
-@PACKED_SEQUENCE.requires("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
+@condition(PACKED_SEQUENCE)
+@by_relations()
 def check_there_are_steps(batch_sizes: Tensor) -> str | None:
     return "batch_sizes is empty" if _is_host_vector(batch_sizes) and not batch_sizes.numel() else None
 

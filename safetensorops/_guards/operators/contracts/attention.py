@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
+from safetensorops._checking.rule import Verdict
+from safetensorops._guards.operators.attention import check_lengths
 from safetensorops._guards.operators.contracts.clauses import (
     Arguments,
     Clause,
@@ -23,10 +26,11 @@ from safetensorops._hooks.triggers import is_true
 
 
 @clause(OPERAND_SHAPES)
-def _heads_form_groups(query: Tensor, key: Tensor) -> str | None:
+@by_relations()
+def _heads_form_groups(query: Tensor, key: Tensor) -> Verdict:
     if not key.size(-3) or query.size(-3) % key.size(-3):
         return f"query {tuple(query.shape)} has {query.size(-3)} heads, which the {key.size(-3)} of key do not divide"
-    return None
+    return None if key.size(-3) in (1, query.size(-3)) else PASS_AT_THESE_SIZES
 
 
 def _bias_as_wide_as(name: str) -> Clause:
@@ -36,31 +40,35 @@ def _bias_as_wide_as(name: str) -> Clause:
             return None
         return f"qkv_bias has dtype {bias.dtype}, but {name} has {input.dtype}"
 
-    return Clause(OPERAND_SHAPES, ("qkv_bias", name), check)
+    return Clause(OPERAND_SHAPES, ("qkv_bias", name), check, is_relational=True)
+
+
+@by_relations()
+def _has_no_key_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    has_heads = enable_gqa and min(query.dim(), key.dim()) > 2
+    return bool(has_heads and not key.size(-3) and query.numel() and value.numel())
 
 
 contract(
     "scaled_dot_product_attention",
-    only_if(
-        lambda query, key, value, enable_gqa: (
-            enable_gqa and min(query.dim(), key.dim()) > 2 and not key.size(-3) and query.numel() and value.numel()
-        ),
-        _heads_form_groups,
-    ),
+    check_lengths,
+    only_if(_has_no_key_heads, _heads_form_groups),
     when=is_true("enable_gqa"),
 )
+contract("_scaled_dot_product_flash_attention", check_lengths)
 
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 _HEADS = (
-    shapes(query="B H L E", key="B K S E", value="B K S E"),
-    nonempty("query key", slice(1, 3)),
+    shapes(query="B H L E", key="B K _ E", value="B K _ E"),
+    nonempty("query key value", slice(1, 3)),
     _heads_form_groups,
 )
-contract(_FLASH, *_HEADS, contiguous("query key value", test=has_contiguous_rows))
+contract(_FLASH, check_lengths, *_HEADS, contiguous("query key value", test=has_contiguous_rows))
 contract(
     f"{_FLASH}_backward",
     *_HEADS,
     shapes(query="B H L E", out="B H L E", grad_out="B H L E", logsumexp="B H L"),
+    shapes(key="*S", value="*S"),
     contiguous("query key value out", test=has_contiguous_rows),
 )
 contract("_native_multi_head_attention", within("num_head", 1), _bias_as_wide_as("query"))

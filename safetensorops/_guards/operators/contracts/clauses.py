@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safetensorops._checking.guards import Guard
+from safetensorops._checking.relations import CACHING, PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import Fault, Repair, Rule
 from safetensorops._checking.scanning import entry, first
 from safetensorops._findings import UnsafeIndexError
@@ -29,26 +31,51 @@ class Clause(NamedTuple):
     reads: tuple[str, ...] = ()
     """The tensors whose values it reads."""
     when: Trigger = ALWAYS
+    is_relational: bool = False
+    """Whether it keeps the promise of `by_relations`."""
+
+
+class Condition(NamedTuple):
+    """A whole precondition, which a contract requires just as it is, on every device."""
+
+    rule: Rule
+    check: Callable[..., Any]
+    options: dict[str, Any]
 
 
 class Contract(NamedTuple):
     operators: tuple[str, ...]
     clauses: tuple[Clause, ...]
+    guards: tuple[Guard, ...]
 
 
 CONTRACTS: list[Contract] = []
 
 
-def contract(operators: str, *clauses: Clause, **options: Any) -> None:
-    """Require the clauses of calls on the host. Operators without a namespace are ATen's; options are a Guard's."""
+def contract(operators: str, *terms: Clause | Condition, **options: Any) -> None:
+    """Require conditions of all calls, and clauses of those on the host.
+
+    Operators without a namespace are ATen's. The options are a Precondition's, and hold for the clauses.
+    """
     names = tuple(name if "::" in name else f"aten::{name}" for name in operators.split())
-    CONTRACTS.append(Contract(names, clauses))
+    clauses = tuple(each for each in terms if isinstance(each, Clause))
+    conditions = [each for each in terms if isinstance(each, Condition)]
     groups: dict[tuple[Rule, tuple[str, ...], Trigger], list[Clause]] = {}
     for each in clauses:
         groups.setdefault((each.rule, each.reads, each.when), []).append(each)
     for (rule, reads, when), group in groups.items():
-        settings: dict[str, Any] = {"reads_values": reads or False, "when": when} | options
-        rule.requires(*names, **settings)(_precondition(group))
+        settings = {"reads_values": reads or False, "when": when} | options
+        conditions.append(Condition(rule, _precondition(group), settings))
+    guards = []
+    for rule, check, settings in conditions:
+        rule.requires(*names, **settings)(check)
+        guards.append(rule.guards[-1])
+    CONTRACTS.append(Contract(names, clauses, tuple(guards)))
+
+
+def condition(rule: Rule, **options: Any) -> Callable[[Callable[..., Any]], Condition]:
+    """Make a condition of what `rule.requires` would take, for operators of which some have a contract."""
+    return lambda check: Condition(rule, check, options)
 
 
 def _precondition(clauses: Sequence[Clause]) -> Callable[..., Any]:
@@ -58,13 +85,19 @@ def _precondition(clauses: Sequence[Clause]) -> Callable[..., Any]:
         if not all(tensor.is_cpu for tensor in call.tensors()):
             return None
         arguments = names | given
-        return next((answer for clause in clauses if (answer := clause.check(arguments)) is not None), None)
+        verdict = None
+        for clause in clauses:
+            if (answer := clause.check(arguments)) is PASS_AT_THESE_SIZES:
+                verdict = answer
+            elif answer is not None:
+                return answer
+        return verdict
 
     # Passes are remembered by the arguments that the signature names.
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
     call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_ONLY)
     check.__signature__ = inspect.Signature([call, *parameters])  # type: ignore[attr-defined]
-    return check
+    return by_relations()(check) if all(clause.is_relational for clause in clauses) else check
 
 
 def _by_name(function: Callable[..., Any]) -> tuple[tuple[str, ...], Callable[[Arguments], Any]]:
@@ -82,13 +115,15 @@ def _by_name(function: Callable[..., Any]) -> tuple[tuple[str, ...], Callable[[A
 
 def clause(rule: Rule, *, reads: str = "") -> Callable[[Callable[..., Any]], Clause]:
     """Make a clause of a function that takes arguments by name."""
-    return lambda function: Clause(rule, *_by_name(function), tuple(reads.split()))
+    return lambda function: Clause(rule, *_by_name(function), tuple(reads.split()), is_relational=function in CACHING)
 
 
-def only_if(condition: Callable[..., Any], inner: Clause) -> Clause:
-    names, holds = _by_name(condition)
+def only_if(test: Callable[..., Any], inner: Clause) -> Clause:
+    names, holds = _by_name(test)
     return inner._replace(
-        names=inner.names + names, check=lambda arguments: inner.check(arguments) if holds(arguments) else None
+        names=inner.names + names,
+        check=lambda arguments: inner.check(arguments) if holds(arguments) else None,
+        is_relational=inner.is_relational and test in CACHING,
     )
 
 
@@ -97,7 +132,7 @@ def _for_each(rule: Rule, names: str, check: Callable[[str, Any], Any], *, kind:
         present = (name for name in names.split() if isinstance(arguments[name], kind))
         return next(filter(None, (check(name, arguments[name]) for name in present)), None)
 
-    return Clause(rule, tuple(names.split()), check_all)
+    return Clause(rule, tuple(names.split()), check_all, is_relational=True)
 
 
 # operand-shapes
@@ -119,7 +154,12 @@ def shapes(**texts: str) -> Clause:
             context.append(f"{name} {tuple(tensor.shape)}")
         return None
 
-    return Clause(OPERAND_SHAPES, (*patterns, *numbers), check)
+    return Clause(
+        OPERAND_SHAPES,
+        (*patterns, *numbers),
+        check,
+        is_relational=all(each.is_relational for each in patterns.values()),
+    )
 
 
 def misfit(name: str, tensor: Tensor, demand: str, context: str = "") -> Fault:
@@ -158,7 +198,7 @@ def alike(leader: str, followers: str) -> Clause:
                     return fault
         return None
 
-    return Clause(OPERAND_SHAPES, (leader, *followers.split()), check)
+    return Clause(OPERAND_SHAPES, (leader, *followers.split()), check, is_relational=True)
 
 
 # argument-range
@@ -195,7 +235,7 @@ def dimension(name: str, *, of: str) -> Clause:
         message = f"{name} is {value}, but must name dimensions of {of} {tuple(tensor.shape)}, from 0 and once each"
         return Fault(message, error=UnsafeIndexError)
 
-    return Clause(ARGUMENT_RANGE, (name, of), check)
+    return Clause(ARGUMENT_RANGE, (name, of), check, is_relational=True)
 
 
 # index-range
@@ -245,12 +285,14 @@ def contiguous(names: str, *, test: Callable[[Tensor], bool] = Tensor.is_contigu
         copies = {name: tensor.contiguous() for name, tensor in strided.items()}
         return Repair(_ignored_strides(*next(iter(strided.items()))), copies)
 
-    return Clause(OPERAND_STRIDES, tuple(names.split()), check)
+    is_relational = test in (Tensor.is_contiguous, has_contiguous_rows)
+    return Clause(OPERAND_STRIDES, tuple(names.split()), check, is_relational=is_relational)
 
 
 def written_flat(names: str, *, test: Callable[[Tensor], bool] = Tensor.is_contiguous) -> Clause:
     """The same for tensors that it writes, which a copy cannot stand in for."""
-    return _for_each(OPERAND_STRIDES, names, lambda name, each: None if test(each) else _ignored_strides(name, each))
+    flat = _for_each(OPERAND_STRIDES, names, lambda name, each: None if test(each) else _ignored_strides(name, each))
+    return flat._replace(is_relational=test is Tensor.is_contiguous)
 
 
 def _ignored_strides(name: str, tensor: Tensor) -> str:

@@ -14,6 +14,8 @@ from safetensorops._guards.operators.contracts.clauses import (
     shapes,
     within,
 )
+from safetensorops._guards.operators.convolution import check_window
+from safetensorops._guards.operators.windows import for_axes
 from safetensorops._operators.integers import INT32_MAX
 
 
@@ -48,7 +50,8 @@ contract(
     contiguous("self", test=is_dense),
     only_if(_has_kernel_axes, shapes(self="_ C _ _", weight="_ C _ _")),
 )
-contract("convolution_backward", shapes(input="N ...", grad_output="N ..."))
+contract(" ".join(for_axes("conv{}d", "conv_transpose{}d")) + " convolution _convolution", check_window)
+contract("convolution_backward", check_window, shapes(input="N ...", grad_output="N ..."))
 contract("_convolution_double_backward", shapes(self="N _ ...", gO="N _ ..."))
 contract("_nnpack_spatial_convolution", shapes(input="_ _ _ _", weight="_ _ _ _"))
 contract("mkldnn_linear", shapes(weight="_ ..."), any_layout=True)

@@ -1,4 +1,4 @@
-"""Backward of embeddings, bags and segments."""
+"""Embeddings, bags and segments, and their backward."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ from safetensorops._guards.operators.contracts.rules import (
     INDEX_RANGE,
     OPERAND_SHAPES,
 )
+from safetensorops._guards.operators.segments import (
+    check_bag_order,
+    check_bags,
+    check_closing_offset,
+    check_gradient_has_bags,
+    check_segments,
+)
 from safetensorops._hooks.triggers import is_true
 
 _SUM, _MEAN, _MAX = range(3)
@@ -41,7 +48,10 @@ contract(
     only_if(lambda scale_grad_by_freq, sparse: scale_grad_by_freq and not sparse, _ROWS),
     when=is_true("scale_grad_by_freq"),
 )
-contract("_embedding_bag _embedding_bag_forward_only", shapes(offsets="_"), contiguous("indices offsets"))
+
+_OFFSETS = check_bag_order, check_closing_offset, check_bags
+contract("embedding_bag", *_OFFSETS)
+contract("_embedding_bag _embedding_bag_forward_only", *_OFFSETS, shapes(offsets="_"), contiguous("indices offsets"))
 
 
 @clause(OPERAND_SHAPES)
@@ -69,7 +79,7 @@ def _adds_rows(mode: int) -> bool:
 
 
 _BAG_OF_EACH_INDEX = shapes(indices="#I", offset2bag="#I")
-_BAGS = shapes(grad="_ _"), _bags_have_gradients
+_BAGS = check_gradient_has_bags, shapes(grad="_ _"), _bags_have_gradients
 _BAG_GRADIENT = (
     *_BAGS,
     _a_size_for_each_bag,
@@ -102,4 +112,5 @@ def _one_for_each_segment(output: Tensor, data: Tensor, axis: int, lengths: Any 
     return shaped("output", output, (*data.shape[:axis], segments, *data.shape[axis + 1 :]))
 
 
-contract("_segment_reduce_backward", shapes(output="*S", grad="*S"), _one_for_each_segment)
+contract("segment_reduce", check_segments)
+contract("_segment_reduce_backward", check_segments, shapes(output="*S", grad="*S"), _one_for_each_segment)

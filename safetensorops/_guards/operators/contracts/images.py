@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Fault
 from safetensorops._findings import UnsafeIndexError
 from safetensorops._guards.operators.contracts.clauses import (
@@ -22,14 +23,22 @@ from safetensorops._guards.operators.contracts.clauses import (
     within,
 )
 from safetensorops._guards.operators.contracts.rules import ARGUMENT_RANGE
-from safetensorops._hooks.triggers import holds_beyond_plane
+from safetensorops._guards.operators.grid_sample import check_grid
+from safetensorops._guards.operators.pool_backward import check_misses
+from safetensorops._guards.operators.pool_calls import check_fractional_kernel
+from safetensorops._hooks.triggers import given, holds_beyond_plane
 from safetensorops._operators.integers import INT32_MAX, INT64_MAX
+
+
+@by_relations()
+def _has_a_gradient(grad_output: Tensor) -> bool:
+    return grad_output.numel() > 0
 
 
 def _same_planes(dims: int) -> tuple[Clause, ...]:
     """The gradient has the batch and channels of the input, which has somewhere to put it."""
     planes = "*P" + " _" * dims
-    return shapes(self=planes, grad_output=planes), only_if(lambda grad_output: grad_output.numel(), nonempty("self"))
+    return shapes(self=planes, grad_output=planes), only_if(_has_a_gradient, nonempty("self"))
 
 
 def _saved_maxima(dims: int, *, low: int = 0) -> tuple[Clause, ...]:
@@ -44,7 +53,7 @@ def _saved_maxima(dims: int, *, low: int = 0) -> tuple[Clause, ...]:
 for _dims in (2, 3):
     contract(f"_adaptive_avg_pool{_dims}d_backward avg_pool{_dims}d_backward", *_same_planes(_dims))
     contract(f"adaptive_max_pool{_dims}d_backward", *_saved_maxima(_dims))
-    contract(f"max_pool{_dims}d_with_indices_backward", *_saved_maxima(_dims, low=-1))  # -1 is skipped
+    contract(f"max_pool{_dims}d_with_indices_backward", check_misses, *_saved_maxima(_dims, low=-1))  # -1 is skipped
     contract(
         f"fractional_max_pool{_dims}d_backward",
         *_saved_maxima(_dims),
@@ -52,7 +61,7 @@ for _dims in (2, 3):
         contiguous("indices"),
     )
 contract("adaptive_max_pool3d_backward", contiguous("indices"))
-contract("fractional_max_pool2d fractional_max_pool3d", within("output_size", 0))
+contract("fractional_max_pool2d fractional_max_pool3d", check_fractional_kernel, within("output_size", 0))
 contract("_pad_enum", within("pad", -INT32_MAX, INT32_MAX))
 contract("adaptive_avg_pool3d.out", only_if(lambda self: self.is_quantized, entries("output_size", 3)))
 contract("adaptive_avg_pool3d_backward", *_same_planes(3))
@@ -72,10 +81,10 @@ for _dims in (1, 2, 3):
     contract(f"reflection_pad{_dims}d_backward", *_padded, _reflection_fits)
     contract(f"replication_pad{_dims}d_backward", *_padded)
 
-contract(
-    "grid_sampler_2d_backward _grid_sampler_2d_cpu_fallback_backward",
-    shapes(input="N C _ _", grid="N H W 2", grad_output="N C H W"),
-)
+_SAMPLED_IMAGES = shapes(input="N C _ _", grid="N H W 2", grad_output="N C H W")
+contract("grid_sampler grid_sampler_2d", check_grid)
+contract("grid_sampler_2d_backward", check_grid, _SAMPLED_IMAGES)
+contract("_grid_sampler_2d_cpu_fallback_backward", _SAMPLED_IMAGES)
 contract("grid_sampler_3d_backward", shapes(input="N C _ _ _", grid="N D H W 3", grad_output="N C D H W"))
 
 
@@ -97,6 +106,7 @@ for _filter, _radius in {"bilinear": 1, "bicubic": 2, "lanczos": 3}.items():
 
 
 @clause(ARGUMENT_RANGE)
+@by_relations()
 def _positions_fit_64_bits(
     output_size: Any, scales: Any = None, scales_d: Any = None, scales_h: Any = None, scales_w: Any = None
 ) -> str | None:
@@ -115,4 +125,5 @@ contract(
         for overload in ("default", "out")
     ),
     _positions_fit_64_bits,
+    when=given("scales", "scales_d", "scales_h", "scales_w"),
 )

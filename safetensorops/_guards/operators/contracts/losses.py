@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Fault
 from safetensorops._guards.operators.contracts.clauses import (
     clause,
@@ -24,6 +25,8 @@ from safetensorops._guards.operators.contracts.rules import (
     ARGUMENT_RANGE,
     OPERAND_SHAPES,
 )
+from safetensorops._guards.operators.distances import check_points
+from safetensorops._guards.operators.sequences import check_labels
 from safetensorops._hooks.triggers import outside
 
 _NO_REDUCTION = 0
@@ -93,14 +96,15 @@ contract(
     _lengths_fit._replace(reads=("input_lengths", "target_lengths")),
     _blank_is_a_class,
 )
-# Concatenated targets are found by their position in memory.
-contract(
-    "ctc_loss _ctc_loss _ctc_loss_backward",
-    only_if(
-        lambda log_probs, targets: targets.dim() == 1 and log_probs.dim() == 3 and log_probs.size(1) > 1,
-        contiguous("targets"),
-    ),
-)
+
+
+@by_relations()
+def _are_concatenated(log_probs: Tensor, targets: Tensor) -> bool:
+    """Such targets are found by their position in memory."""
+    return targets.dim() == 1 and log_probs.dim() == 3 and log_probs.size(1) > 1
+
+
+contract("ctc_loss _ctc_loss _ctc_loss_backward", check_labels, only_if(_are_concatenated, contiguous("targets")))
 
 
 @clause(OPERAND_SHAPES)
@@ -119,8 +123,10 @@ def _one_for_each_pair(self: Tensor, pdist: Tensor) -> Fault | None:
 
 
 contract("_cdist_backward", shapes(x1="... P M", x2="... R M", cdist="*B P R", grad="*B P R"), _batches_broadcast)
+contract("pdist _pdist_forward", check_points)
 contract(
     "_pdist_backward",
+    check_points,
     shapes(self="_ _", pdist="P", grad="P"),
     _one_for_each_pair,
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
 from safetensorops._checking.rule import PASS_UNCACHED, Fault
 from safetensorops._compat.tensors import is_channels_last, is_dense
 from safetensorops._guards.operators.contracts.clauses import (
@@ -26,6 +27,7 @@ from safetensorops._guards.operators.contracts.rules import (
     OPERAND_SHAPES,
     OPERAND_STRIDES,
 )
+from safetensorops._guards.operators.normalization import check_channels, check_magnitudes, check_saved_magnitudes
 
 
 def _has_channels_last(input: Tensor) -> bool:
@@ -56,7 +58,9 @@ def _batch_norm_gradient(grad: str, saved: str, training: str) -> tuple[Clause, 
     )
 
 
-contract("native_batch_norm_backward", *_batch_norm_gradient("grad_out", "save_mean save_invstd", "train"))
+contract(
+    "native_batch_norm_backward", check_channels, *_batch_norm_gradient("grad_out", "save_mean save_invstd", "train")
+)
 contract(
     "batch_norm_backward",
     *_batch_norm_gradient("grad_out", "save_mean save_var", "update"),
@@ -68,6 +72,7 @@ contract(
 
 
 @clause(OPERAND_STRIDES)
+@by_relations()
 def _ready_for_backward(
     input: Tensor,
     weight: Any = None,
@@ -80,24 +85,28 @@ def _ready_for_backward(
     saved = {"weight": weight} | (
         {} if training is not False else {"running_mean": running_mean, "running_var": running_var}
     )
-    repair = contiguous(" ".join(saved)).check(saved) if _has_channels_last(input) else None
-    if repair is None:
+    if (repair := contiguous(" ".join(saved)).check(saved)) is None:
         return None
+    if not _has_channels_last(input):
+        return PASS_AT_THESE_SIZES
     is_recorded = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (input, weight, bias)
     )
     return repair if is_recorded else PASS_UNCACHED
 
 
+contract("batch_norm _batch_norm_impl_index", _ready_for_backward)
+contract("native_batch_norm _native_batch_norm_legit _batch_norm_with_update", check_channels, _ready_for_backward)
 contract(
-    "batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_impl_index _batch_norm_with_update",
-    _ready_for_backward,
+    "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_with_update_functional "
+    "batch_norm_update_stats",
+    check_channels,
 )
 contract(
     "native_batch_norm.out _native_batch_norm_legit.out _native_batch_norm_legit.no_stats_out",
     only_if(_misleads_the_out_kernel, contiguous("input")),
 )
-contract("_batch_norm_no_update", given("running_mean running_var"))
+contract("_batch_norm_no_update", check_channels, given("running_mean running_var"))
 
 
 @clause(OPERAND_SHAPES)
@@ -114,9 +123,11 @@ contract("native_group_norm", contiguous("weight bias"))
 contract("native_group_norm_backward", contiguous("grad_out input mean rstd weight", test=is_dense))
 
 
-contract("_weight_norm_interface", contiguous("v g"))
+contract("_weight_norm", check_magnitudes)
+contract("_weight_norm_interface", check_magnitudes, contiguous("v g"))
 contract(
     "_weight_norm_interface_backward",
+    check_saved_magnitudes,
     shapes(saved_v="*V", grad_w="*V", saved_g="#G", saved_norms="#G"),
     contiguous("grad_w"),
 )

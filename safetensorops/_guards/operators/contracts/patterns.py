@@ -23,6 +23,8 @@ class Pattern:
         self.counts_elements = text.startswith("#")
         self.terms = text.removeprefix("#").split()
         self.arguments = re.findall(r"\b[a-z]\w*", text)
+        self.is_relational = not (self.counts_elements or self.arguments or re.search(r"\d|\w\*", text))
+        """Whether it asks only that sizes be equal to one another."""
 
     def match(self, shape: Sequence[int], sizes: Sizes) -> bool:
         """If the shape fits, `sizes` gains the names that were new."""

@@ -7,7 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from safetensorops._checking.rule import Fault
+from safetensorops._checking.relations import PASS_AT_THESE_SIZES, by_relations
+from safetensorops._checking.rule import Fault, Verdict
+from safetensorops._compat.private import optional_targets
 from safetensorops._compat.tensors import is_dense
 from safetensorops._guards.operators.contracts.clauses import (
     Clause,
@@ -25,6 +27,9 @@ from safetensorops._guards.operators.contracts.clauses import (
 from safetensorops._guards.operators.contracts.rules import (
     OPERAND_SHAPES,
 )
+from safetensorops._guards.operators.fake_quantize import check_statistics
+from safetensorops._guards.operators.quantized_conv import check_window
+from safetensorops._guards.operators.segments import check_bag_order
 from safetensorops._hooks.triggers import is_instance, is_true
 from safetensorops._operators.integers import INT32_MAX
 
@@ -38,15 +43,18 @@ def _has_a_matrix(names: str) -> Clause:
     return nonempty(names, slice(2, None))
 
 
+# Every quantized convolution, layer or function, packs its weights with one of these.
 _PACK_CONVOLUTION = _in_both_namespaces(
     "conv2d_prepack conv3d_prepack conv_transpose1d_prepack conv_transpose2d_prepack conv_transpose3d_prepack"
 )
 contract(
     f"{_PACK_CONVOLUTION} quantized::conv_prepack quantized::conv1d_prepack",
+    check_window,
     within("groups", 1, INT32_MAX),
     within("dilation", -INT32_MAX, INT32_MAX),
     nonempty("weight", slice(2)),
 )
+contract(" ".join(optional_targets("_quantized::conv1d_prepack")), check_window)
 
 # They find the range of their input by walking its memory.
 contract(
@@ -75,16 +83,21 @@ def _a_range_for_each_row(weight: Tensor, rowwise_min_max: Tensor) -> Fault | No
 
 
 @clause(OPERAND_SHAPES)
-def _a_weight_for_each_index(indices: Tensor, per_sample_weights: Tensor) -> Fault | None:
+@by_relations()
+def _a_weight_for_each_index(indices: Tensor, per_sample_weights: Tensor) -> Verdict:
     is_short = per_sample_weights.numel() < indices.numel()
-    return shaped("per_sample_weights", per_sample_weights, indices.shape) if is_short else None
+    misfit = shaped("per_sample_weights", per_sample_weights, indices.shape)
+    return misfit and (misfit if is_short else PASS_AT_THESE_SIZES)
 
 
 contract(
-    " ".join(f"quantized::embedding_bag_{bits}_rowwise_offsets" for bits in ("2bit", "4bit", "byte"))
-    + " quantized::embedding_bag_4bit quantized::embedding_bag_byte",
+    " ".join(
+        f"quantized::embedding_bag_{bits}{form}" for bits in ("byte", "4bit") for form in ("", "_rowwise_offsets")
+    ),
+    check_bag_order,
     _a_weight_for_each_index,
 )
+contract("quantized::embedding_bag_2bit_rowwise_offsets", _a_weight_for_each_index)
 contract("quantized::embedding_bag_byte_prepack_with_rowwise_min_max", _a_range_for_each_row)
 
 contract("_saturate_weight_to_fp16", _has_a_matrix("weight"))
@@ -114,6 +127,7 @@ contract("_dyn_quant_matmul_4bit", within("block_size", 1), within("in_features"
 
 contract(
     "fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional",
+    check_statistics,
     only_if(lambda per_row_fake_quant: per_row_fake_quant, dimension("ch_axis", of="self")),
     when=is_true("per_row_fake_quant"),
 )

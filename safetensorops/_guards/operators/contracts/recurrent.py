@@ -20,6 +20,8 @@ from safetensorops._guards.operators.contracts.clauses import (
     within,
 )
 from safetensorops._guards.operators.contracts.rules import OPERAND_SHAPES
+from safetensorops._guards.operators.recurrent import check_gru, check_lstm
+from safetensorops._guards.operators.sequences import check_there_are_steps
 
 _LSTM = 2
 
@@ -78,4 +80,6 @@ def _packs_gates(count: int, bias_name: str) -> Clause:
 contract("quantized::quantized_gru_cell_dynamic", shapes(input="_ _"), _packs_gates(3, "b_ih"))
 contract("quantized::quantized_lstm_cell_dynamic", shapes(input="_ _"), _packs_gates(4, "bias_ih"))
 
-contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", contiguous("batch_sizes"))
+contract("lstm", check_lstm)
+contract("gru", check_gru)
+contract("lstm.data gru.data rnn_tanh.data rnn_relu.data", check_there_are_steps, contiguous("batch_sizes"))

@@ -54,13 +54,13 @@ static PyObject *relations(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *args, *kwargs;
     Selector exact;
-    int with_floats, integers_are_sizes;
+    int with_floats, is_coarse;
     if (!PyArg_ParseTuple(arguments, "O!O!O&pp", &PyTuple_Type, &args, &PyDict_Type, &kwargs, selector_from_python,
-                          &exact, &with_floats, &integers_are_sizes)) {
+                          &exact, &with_floats, &is_coarse)) {
         return NULL;
     }
     Call call = call_from_tuple(NULL, args, kwargs);
-    void *key = relations_of(&call, &exact, with_floats, integers_are_sizes);
+    void *key = relations_of(&call, &exact, with_floats, is_coarse);
     return key == NULL ? Py_NewRef(Py_None) : PyLong_FromVoidPtr(key);
 }
 

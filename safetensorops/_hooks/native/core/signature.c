@@ -8,7 +8,7 @@ enum { DEEPEST_LIST = 3, ALIGNMENT = 16, MOST_SIZES = 24 };
 /* The different sizes of a call, in the order of their first appearance. */
 typedef struct {
     bool is_exact; /* for the argument that is being added */
-    bool integers_are_sizes;
+    bool is_coarse;
     int count;
     int64_t sizes[MOST_SIZES];
 } Relations;
@@ -105,7 +105,7 @@ static bool add(Signature *signature, PyObject *value, int depth)
         int overflow;
         int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
         Relations *relations = signature->relations;
-        add_word(signature, relations && relations->integers_are_sizes ? place_of(relations, number) : (uint64_t)number);
+        add_word(signature, relations && relations->is_coarse ? place_of(relations, number) : (uint64_t)number);
         return !overflow;
     }
     if (value == Py_None || value == Py_Ellipsis) {
@@ -136,7 +136,7 @@ static bool add(Signature *signature, PyObject *value, int depth)
                && add(signature, slice->step, depth + 1);
     }
     if (type != &PyUnicode_Type && !is_value_type(type)) {
-        return false;
+        return signature->relations != NULL && signature->relations->is_coarse;
     }
     /* A listed type without a hash counts by its type alone: no check sees such a value. */
     return type->tp_hash == PyObject_HashNotImplemented || add_hash(signature, value);
@@ -167,10 +167,10 @@ void *signature_of(const Call *call, bool with_floats)
     return is_known && !signature.extents.is_incomplete ? (void *)(uintptr_t)(signature.hash | 1) : NULL;
 }
 
-void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool integers_are_sizes)
+void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool is_coarse)
 {
     Relations relations;
-    relations.integers_are_sizes = integers_are_sizes;
+    relations.is_coarse = is_coarse;
     relations.count = 0;
     Signature signature;
     signature.hash = 0;

@@ -8,6 +8,6 @@
 void *signature_of(const Call *call, bool with_floats);
 
 /* The same for the relations among its sizes, as `Passes` in _hooks/contracts.py describes them. */
-void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool integers_are_sizes);
+void *relations_of(const Call *call, const Selector *exact, bool with_floats, bool is_coarse);
 
 #endif
