@@ -1,3 +1,4 @@
+/* Triggers and notes for the rules on training. Each is described beside its name in _hooks/training.py. */
 #ifndef SAFETENSOROPS_TRAINING_H
 #define SAFETENSOROPS_TRAINING_H
 
