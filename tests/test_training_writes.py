@@ -71,7 +71,7 @@ CORRECT = [
     "array = np.zeros(3)\ntorch.from_numpy(array)[0] = 1\ntorch.as_tensor(array).add_(1)",
     "memory = torch.UntypedStorage(4)\ntorch.empty(0).set_(memory).fill_(1)",
     "torch.empty(3).normal_()\ntorch.zeros(1).to('cpu').add_(1)\nx.clone().mul_(2)\nnn.init.normal_(torch.empty(2))",
-    "torch.add(x, 1, out=torch.empty(4, 3))\ntorch.zeros(2)[0] = 1",
+    "torch.add(x, 1, out=torch.empty(4, 3))\ntorch.zeros(2)[0] = 1\nscratch = lambda: x + 1\nscratch().zero_()",
     "try:\n x[mask].add_(torch.ones(7))\nexcept RuntimeError:\n pass",
     "x[x > 99].zero_()\nx.to('meta')[[0]].zero_()",
     "kept = torch.ones(3, 3)\nnn.init.orthogonal_(kept)\nnn.init.trunc_normal_(kept)\nnn.init.xavier_uniform_(kept)",

@@ -14,6 +14,9 @@ _ATTRIBUTES = frozenset(("LOAD_METHOD", "LOAD_ATTR"))
 _VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _STORE_ITEM = "STORE_SUBSCR"
 
+PLAIN_CALL = "()"
+"""It ends a list of names whose last one is called itself, as in `make().fill_(1)`."""
+
 
 def _running_offset(frame: FrameType) -> int:
     """A frame that has called Python stands at the end of its instruction's inline cache."""
@@ -88,7 +91,7 @@ def _callee(steps: list[_Step], call: int) -> int | None:
 
 def _names_along(steps: list[_Step], index: int | None) -> list[object]:
     """For `a.b(x).c(y)`, they are c, b and a. The list ends at anything but a call, an attribute or a variable."""
-    names: list[object] = []
+    names, consumer = list[object](), ""
     while index is not None:
         step = steps[index]
         if step.opname in _CALLS:
@@ -97,7 +100,9 @@ def _names_along(steps: list[_Step], index: int | None) -> list[object]:
             names.append(step.argument)
             index -= 1
         else:
-            return [*names, step.names[-1]] if step.opname.startswith(_VARIABLES) else names
+            is_called = consumer in _CALLS
+            return [*names, step.names[-1], *[PLAIN_CALL] * is_called] if step.opname.startswith(_VARIABLES) else names
+        consumer = step.opname
     return names
 
 
@@ -110,10 +115,10 @@ def names_called(frame: FrameType) -> list[object]:
 
 
 def names_in_arguments(frame: FrameType) -> list[object]:
-    """The attributes that the arguments of the running call mention."""
+    """The attributes and variables that the arguments of the running call mention."""
     steps, index = _position(frame)
     start = _callee(steps, index) or index
-    return [step.argument for step in steps[start + 1 : index] if step.opname in _ATTRIBUTES]
+    return [step.argument for step in steps[start + 1 : index] if step.opname.startswith((*_ATTRIBUTES, *_VARIABLES))]
 
 
 def is_operand_idle(frame: FrameType, *, of_argument: bool) -> bool:

@@ -50,6 +50,7 @@ _MEANT_AS_SCRATCH = frozenset(
     for name in _MAKE_NEW_TENSORS.split()
     for prefix, suffix in (("", ""), ("", "_like"), ("new_", ""))
 ) | {"clone", "deepcopy", "tensor", "Tensor", "FloatTensor", "new", "arange", "eye", "linspace", "randperm"}
+_MEANT_AS_SCRATCH |= {bytecode.PLAIN_CALL}
 """Nobody takes the result of these for an alias. A write to it warms a kernel up, or advances a generator."""
 
 _harmless = ClearedPlaces()
