@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
 from safetensorops import _hooks
@@ -217,3 +218,18 @@ def test_compiled_function_gives_the_result_of_copies(backend):
 def test_no_operator_goes_wrong_with_a_strided_or_aliased_output():
     sweep = python("-m", "tests.aliasing", seconds=3600)
     assert sweep.returncode == 0, sweep.stdout + sweep.stderr
+
+
+def test_copy_of_windows_is_no_larger_than_their_signal():
+    signal, sizes = torch.arange(400.0, requires_grad=True) * 1, []
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.extend([result.numel()] * (function is torch.ops.aten.clone.default))
+            return result
+
+    want = signal.unfold(0, 200, 1).sum(1).detach()
+    with safetensorops.guard(), torch.no_grad(), Copies():
+        torch.sum(signal.unfold(0, 200, 1), 1, out=signal.detach()[:201])
+    assert sizes == [400] and torch.equal(signal[:201], want)

@@ -190,6 +190,12 @@ class Rule(GuardSet):
         """Record a fault that is left as it is, and raise under no policy."""
         self._report(message, remedy, cause, None)
 
+    def goes_unrepaired(self, fault: str, *, cause: str | None = None, remedy: str | None = None) -> bool:
+        """If repairs are off, report the fault and return True."""
+        if not self.may_repair():
+            self.report(fault, cause=cause, remedy=remedy)
+        return not self.may_repair()
+
     def flag(self, message: str, *, cause: str | None = None, remedy: str | None = None) -> None:
         """Record a fault that does not crash: `notice` in the default tier, and `report` in the strict one."""
         self._report(message, remedy, cause, UnsafeOperationError if context.policies().strict else None)

@@ -18,6 +18,7 @@ def _never(*_: object) -> bool:
 
 is_jit_tracing: Callable[[], bool] = private.optional("torch._C._is_tracing", _never)
 is_function_mode_on: Callable[[], bool] = private.optional("torch._C._is_torch_function_mode_enabled", _never)
+is_dispatch_mode_on: Callable[[], object] = private.optional("torch._C._len_torch_dispatch_stack", _never)
 is_functional: Callable[[Tensor], bool] = private.optional("torch._is_functional_tensor", _never)
 inside_functional: Callable[[Tensor], Tensor] = private.needed("torch._from_functional_tensor")
 

@@ -1,17 +1,20 @@
 """What ATen's kernels make of an output that is strided, or that lies on an operand. No schema says so.
 
-An operator that is named nowhere here gets copies, which is always right. The tables spare the copy where a kernel is
-known to cope, and mark what is known to go wrong. `python -m tests.aliasing` tests them against the installed torch.
+The tables mark what is known to go wrong, and only that is repaired. `python -m tests.aliasing` and
+`python -m tests.sweep.outputs` test them against the installed torch.
 Names stand for the in-place form too. After a colon come the arguments that are meant, unless all are.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from safetensorops._compat.switches import is_onednn_enabled
+from safetensorops._compat.tensors import is_channels_last
 from safetensorops._operators.corrections import Arguments
 from safetensorops._operators.schemas import Role, Schema
 
@@ -45,11 +48,6 @@ _SCATTERS = "scatter scatter_add scatter_reduce index_add index_copy index_reduc
 _PRODUCTS = "mm bmm mv dot vdot matmul linalg_matmul addmm addmv addbmm baddbmm _addmm_activation _int_mm _scaled_mm"
 _REDUCTIONS = "sum nansum mean nanmean prod amax amin std var norm linalg_norm linalg_vector_norm all any"
 
-_ALLOWS_OWN_OUTPUT = _Table(
-    *(f"{name}:self" for name in f"{_SCATTERS} addmm addmv addbmm baddbmm addr _addmm_activation".split()),
-    "cumsum cumprod logcumsumexp tril triu renorm sort msort softmax _softmax log_softmax _log_softmax",
-    "cholesky linalg_cholesky linalg_cholesky_ex linalg_solve_triangular:B",
-)
 _SPOILS_OWN_OUTPUT = _Table(
     _PRODUCTS,
     _REDUCTIONS,
@@ -69,18 +67,15 @@ _REFUSES_PARTIAL_OVERLAP = _Table(
 _EXPANDS_FIRST = _Table("__setitem__ addmm addmv addbmm baddbmm bernoulli")
 _READS_FIRST = _Table("fill:value masked_fill:value index_fill:value")
 _INDEXED = _Table(_SCATTERS, "index_put _index_put_impl put index_fill masked_fill masked_scatter")
+_PICKS = _Table("index_select:self gather:self take:self take_along_dim:self index:self masked_select:self")
 _UNIFORM = _Table("fill zero _foreach_zero")
 
-_HEEDS_STRIDES = _Table(
-    _JOINS,
-    _SCATTERS,
-    _PRODUCTS,
-    _REDUCTIONS,
-    "aminmax argmax argmin logsumexp cumsum cumprod sort argsort topk gather index_select addr outer linear",
-    "zeros ones full eye empty arange linspace logspace alias_copy split_with_sizes_copy _chunk_cat",
-    "cholesky cholesky_solve cholesky_inverse triangular_solve lu_solve qr geqrf svd inverse",
+_IGNORES_STRIDES = _Table(
+    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data col2im im2col narrow_copy",
+    *(f"{name} {name}_backward" for name in "avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d".split()),
+    *(f"{name} {name}_backward" for name in ("fractional_max_pool2d", "fractional_max_pool3d")),
+    "slow_conv_transpose3d upsample_bicubic2d_backward _convert_indices_from_coo_to_csr",
 )
-_IGNORES_STRIDES = _Table("avg_pool3d gelu narrow_copy tril triu")
 
 
 @cache
@@ -137,14 +132,14 @@ def may_misread(schema: Schema) -> bool:
     return bool(schema.having(Role.READ)) and _has_kernel_that_writes(schema)
 
 
-def allows_own_output(operator: str, argument: str) -> bool:
-    """Whether the output may be the very same view as this argument."""
-    return is_for_lists(operator) or _is_elementwise(operator) or _ALLOWS_OWN_OUTPUT.has(operator, argument)
-
-
 def spoils_own_output(operator: str, argument: str) -> bool:
-    """Whether it is known that it may not."""
+    """Whether it is known to go wrong if its output is the very same view as this argument."""
     return _SPOILS_OWN_OUTPUT.has(operator, argument)
+
+
+def picks_from(operator: str, argument: str) -> bool:
+    """Whether an index or a mask picks the elements that it reads of this argument."""
+    return _PICKS.has(operator, argument)
 
 
 def refuses_overlap(operator: str, argument: str, *, is_aligned: bool) -> bool:
@@ -170,35 +165,49 @@ def reads_first(operator: str, argument: str, tensor: Tensor) -> bool:
 
 
 def may_ignore_strides(schema: Schema) -> bool:
-    operator = kernel_of(schema)
-    if not schema.having(Role.OUT) or not _has_kernel_that_writes(schema):
-        return False
-    if _IGNORES_STRIDES.has(operator):
-        return True
-    # Linear algebra wants its outputs in column order. Random numbers would land elsewhere in a copy.
-    is_exempt = ("linalg_" in operator and operator != "aten::linalg_lu") or draws_numbers(schema)
-    return not (is_exempt or _is_elementwise(operator) or _HEEDS_STRIDES.has(operator))
+    is_listed = _IGNORES_STRIDES.has(schema.operator) or _stem(schema.operator) in _IGNORES_STRIDES_IF
+    return is_listed and bool(schema.having(Role.OUT)) and _has_kernel_that_writes(schema)
 
 
-def heeds_strides_this_time(operator: str, arguments: Arguments) -> bool:
-    if operator in ("aten::tril", "aten::triu"):
-        return not arguments["out"].is_cpu or _has_one_batch_stride(arguments["out"])
-    if operator != "aten::gelu":
-        return False
-    source = arguments["self"]  # only oneDNN ignores them
-    uses_onednn = source.is_cpu and source.is_contiguous() and source.dtype is not torch.float64
-    return not (uses_onednn and arguments["approximate"] == "none")
+def ignores_strides(operator: str, arguments: Arguments, out: Tensor) -> bool:
+    """Whether the host's kernel is known to write this output, which is not contiguous, wrongly."""
+    condition = _IGNORES_STRIDES_IF.get(_stem(operator))
+    return out.is_cpu and (condition is None or condition(arguments, out))
+
+
+def _uses_onednn(arguments: Arguments, _: Tensor) -> bool:
+    source = arguments["self"]
+    is_eligible = source.is_contiguous() and source.dtype is not torch.float64 and arguments["approximate"] == "none"
+    return bool(is_eligible and torch.backends.mkldnn.is_available() and is_onednn_enabled())
+
+
+def _differs_from_input(arguments: Arguments, out: Tensor) -> bool:
+    return not (is_channels_last(arguments["self"]) and is_channels_last(out))
+
+
+def _confuses_batch_norm(arguments: Arguments, out: Tensor) -> bool:
+    source = arguments["input"]
+    return out.dim() > 1 and (
+        is_channels_last(out) if source.is_contiguous() else not (is_channels_last(source) and is_channels_last(out))
+    )
+
+
+_IGNORES_STRIDES_IF: dict[str, Callable[[Arguments, Tensor], bool]] = {
+    "gelu": _uses_onednn,
+    "slow_conv_transpose2d": _differs_from_input,
+    **dict.fromkeys(("tril", "triu", "linalg_lu", "lu_unpack"), lambda _, out: not _has_one_batch_stride(out)),
+    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"), _confuses_batch_norm),
+    **dict.fromkeys(
+        (f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")),
+        lambda _, out: out.dim() == 4 and out.size(3) > 1 and out.stride(2) == 1,
+    ),
+}
 
 
 def _has_one_batch_stride(matrices: Tensor) -> bool:
     """Whether the stride of the last batch dimension leads from each matrix to the next."""
     sizes, strides = matrices.shape[:-2], matrices.stride()[:-2]
     return all(size == 1 or strides[dim] == strides[-1] * sizes[dim + 1 :].numel() for dim, size in enumerate(sizes))
-
-
-def ignores_strides(operator: str) -> bool:
-    """Whether its kernel for the host is known to."""
-    return _IGNORES_STRIDES.has(operator)
 
 
 def may_vary(schema: Schema) -> bool:

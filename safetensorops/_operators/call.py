@@ -92,7 +92,7 @@ class Call:
         """Those that it is sure to write. For a basic index, it is the view that the index selects."""
         if self._is_idle() or not self._writes_in_place():
             return self.outs
-        if self.operator == "aten::__setitem__" and corrections.is_basic(self["index"]):
+        if self.operator == "aten::__setitem__" and not self.is_selective:
             return _selected(self["self"], self["index"])
         if self.operator in corrections.WRITES_ONLY:
             return corrections.WRITES_ONLY[self.operator](self.arguments)
@@ -102,7 +102,7 @@ class Call:
     def is_selective(self) -> bool:
         """Whether an index or a mask picks the elements that it touches, so that which they are is not known."""
         if self.operator in ("aten::__getitem__", "aten::__setitem__"):
-            return not corrections.is_basic(self["index"])
+            return not (corrections.is_basic(self["index"]) and corrections.is_plain_index(self["index"]))
         return not self.arguments.keys().isdisjoint(("index", "indices", "mask", "condition"))
 
     def replacing(self, /, **replacements: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

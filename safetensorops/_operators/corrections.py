@@ -15,6 +15,7 @@ from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import CHANNELS_LAST, DTYPES_OF_NUMBERS, base_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._operators import collectives, graphs
+from safetensorops._operators.integers import is_plain_integer
 
 Arguments = Mapping[str, Any]
 Condition = Callable[[Arguments], bool]
@@ -172,6 +173,15 @@ def _cannot_view(method: str) -> Condition:
 def is_basic(index: Any) -> bool:
     """Whether indexing with this makes a view."""
     return not any(map(_is_advanced, index if isinstance(index, tuple) else (index,)))
+
+
+def is_plain_index(index: Any) -> bool:
+    """Whether we can index with this without running any of the program's code, such as an `__index__`."""
+    items = index if isinstance(index, tuple) else (index,)
+    parts = (
+        part for item in items for part in ((item.start, item.stop, item.step) if isinstance(item, slice) else (item,))
+    )
+    return all(part is None or part is Ellipsis or is_plain_integer(part) for part in parts)
 
 
 def _is_advanced(item: Any) -> bool:

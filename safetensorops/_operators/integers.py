@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safetensorops._compat.switches import no_modes_no_grad
@@ -16,11 +15,16 @@ INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
 
 
+def is_plain_integer(value: Any) -> bool:
+    """Whether reading it as an integer runs none of the program's code, which torch will run once and we must not."""
+    return isinstance(value, (int, Tensor)) or type(value).__module__ == "numpy"
+
+
 def as_integer(value: Any) -> int | None:
-    """The integer that torch would take `value` for. None if it is none, or is symbolic or on a device."""
+    """The integer that torch would take `value` for. None if it is none, or cannot be read unnoticed."""
     if type(value) is int:
         return value
-    if isinstance(value, torch.SymInt):
+    if not is_plain_integer(value):
         return None
     if isinstance(value, Tensor):
         storage = storage_of(value)

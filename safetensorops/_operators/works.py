@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import threading
+import time
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +20,9 @@ from safetensorops._operators.collectives import C10D
 _Work: Any = private.optional(f"{C10D}.Work", object)
 _register = private.optional(f"{C10D}._register_work")
 _are_works_registered = private.optional(f"{C10D}._allow_inflight_collective_as_graph_input", lambda: False)
+
+_MOST_SECONDS_AT_EXIT = 30  # gloo's own destructor waits for longer
+_unfinished: set[object] = set()
 
 
 class Ending:
@@ -78,7 +85,9 @@ class _FollowedWork(_Work):  # type: ignore[misc]
             future = work.get_future()
         self._has_future = future is not None
         if future is not None:
-            self._future = future.then(lambda done: _finish(done.value, ending))
+            _unfinished.add(token := object())
+            _wait_at_exit()
+            self._future = future.then(partial(_finish_in_callback, token, ending))
         else:  # gloo's reduce_scatter has no future
             self._thread = threading.Thread(target=_finish_quietly, args=(work, ending), name="safetensorops")
             self._thread.start()
@@ -116,6 +125,29 @@ def _finish(wait: Callable[[], Any], ending: Ending) -> Any:
     results = wait()
     ending.finish()
     return ending.restore(results)
+
+
+@dynamo.skipped_with_callees
+def _finish_in_callback(token: object, ending: Ending, done: Any) -> Any:
+    try:
+        return _finish(done.value, ending)
+    finally:
+        _unfinished.discard(token)
+
+
+@cache
+def _wait_at_exit() -> None:
+    """Gloo's thread aborts the process if it calls into an interpreter that is shutting down."""
+
+    @atexit.register
+    def wait() -> None:
+        deadline = time.monotonic() + _MOST_SECONDS_AT_EXIT
+        while _unfinished and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.02)  # for it to let go of the last callback
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 def _finish_quietly(work: Any, ending: Ending) -> None:

@@ -11,6 +11,8 @@ from safetensorops._checking.guards import EVERY_OPERATOR, Check, Guard, NativeN
 from safetensorops._checking.interlopers import INTERLOPERS
 from safetensorops._checking.preconditions import CPP_CALLERS
 from safetensorops._checking.rule import GuardSet
+from safetensorops._compat import inherited_context
+from safetensorops._findings import context
 from safetensorops._findings.reporting import logger
 from safetensorops._hooks.handlers import Outcome, find_target
 from safetensorops._operators import schemas
@@ -31,6 +33,8 @@ _lingering: frozenset[Guard] = frozenset()
 _told_on: frozenset[GuardSet] = frozenset()  # those whose on_switch last heard True
 _is_out_of_date = False  # as a child finds it that was forked during another thread's switch
 _announced: set[str] = set()
+
+context.inherited = lambda: inherited_context.value_of(context.current)
 
 on_idle: Callable[[], None] = lambda: None  # noqa: E731
 """Called, from inside a hook, when guards that only lingered have nothing left to do."""

@@ -67,11 +67,11 @@ def input_is_resized_before_it_is_read():
     holds(t, torch.full((30, 300), 3))
 
 
-@repaired("overlapping-write")
-def members_of_lists_are_added_crosswise():
+@lookalike("overlapping-write")
+def members_of_lists_are_added_in_order():
     first, second = torch.ones(3), torch.full((3,), 2.0)
     torch._foreach_add_([first, second], [second, first])
-    holds(second, [3] * 3)
+    holds(second, [5] * 3)
 
 
 @repaired("overlapping-write")
@@ -236,6 +236,36 @@ def one_empty_tensor_stands_for_results_that_are_not_wanted():
     holds(pivots, torch.eye(2))
 
 
+@lookalike("overlapping-write")
+def rows_are_picked_into_other_rows():
+    x = table(10, 8)[:, :4]
+    torch.index_select(x, 0, torch.tensor([1, 0]), out=x[8:])
+    torch.gather(x, 0, torch.zeros(1, 4, dtype=torch.long), out=x[7:8])
+    holds(x[7:], x[[0, 1, 0]])
+
+
+@repaired("overlapping-write")
+def rows_are_picked_into_each_other():
+    x = table(2, 8)[:, :4]
+    torch.index_select(x, 0, torch.tensor([1, 0]), out=x)
+    holds(x[:, 0], [9, 1])
+
+
+@lookalike("overlapping-write")
+def index_of_the_programs_own_is_asked_once():
+    class Cursor:
+        asked = 0
+
+        def __index__(self):
+            self.asked += 1
+            return self.asked - 1
+
+    x, row, stop = table(), Cursor(), Cursor()
+    x[row] = x[3]
+    x[2, :stop] = x[3, :0]
+    assert (x[:, 0].tolist(), row.asked, stop.asked) == ([13, 5, 9, 13], 1, 1)
+
+
 # strided-output
 
 
@@ -278,6 +308,17 @@ def causal_masks_into_heads_before_batches():
     for triangle in (torch.tril, torch.triu):
         out = torch.zeros(8, 3, 2, 2)[:2].transpose(0, 1)
         holds(triangle(scores, out=out), triangle(scores))
+
+
+@repaired("strided-output")
+def output_is_returned_for_a_subclass_input():
+    class Image(torch.Tensor):
+        pass
+
+    out = torch.zeros(4, 2)
+    result = torch.narrow_copy(table().as_subclass(Image), 0, 1, 2, out=out.T)
+    holds(out.T, table()[1:3])
+    assert type(result) is Image and result.data_ptr() == out.data_ptr()
 
 
 @lookalike("strided-output")
@@ -340,11 +381,18 @@ def kernels_that_heed_strides():
 # expanded-write
 
 
-@refused("expanded-write")
-def one_row_of_an_expanded_mask_is_set():
+@lookalike("expanded-write")
+def one_value_is_set_through_an_expanded_view():
     mask = torch.zeros(3).expand(2, 3)
     mask[0, 1] = 1
-    holds(mask[1], [0, 0, 0])
+    holds(mask[1], [0, 1, 0])
+
+
+@refused("expanded-write")
+def rows_of_an_expanded_table_are_set_by_index():
+    table = torch.zeros(3).expand(2, 3)
+    table[[0, 1], 1] = torch.tensor([1.0, 2.0])
+    holds(table[:, 1], [1, 2])
 
 
 @refused("expanded-write")

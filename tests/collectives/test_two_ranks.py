@@ -78,6 +78,8 @@ def test_which_collectives_go_wrong_on_plain_torch(ranks):
 
 def can_be_known(name, pair):
     """Not if the ranks differ, and on one of them all that travels is dense in some other order than row-major."""
+    if collective_of(name) == "scatter" and pair[0].output in DENSE and pair[0].input in ("contiguous", *DENSE):
+        return pair[0].input == pair[0].output and pair[0] == pair[1]  # the root may be alone with such an output
     is_cloned = collective_of(name) == "reduce_scatter_tensor"  # a clone has no gaps, but keeps the order
     return pair[0] == pair[1] or not {pair[0].input, pair[1].input} & {*DENSE, is_cloned and "transposed_gaps"}
 

@@ -81,10 +81,12 @@ class _StandIns(works.Ending):
         self._first_fault = self._first_fault or _describe(tensor)
         return copy
 
-    def in_place_of(self, call: Call, **operands: Any) -> Followup | None:
-        if self._first_fault is None:
+    def in_place_of(self, call: Call, doubt: str = "", /, **operands: Any) -> Followup | None:
+        """`doubt` says what may still be wrong afterwards."""
+        if self._first_fault is None or STRIDED_COLLECTIVE.goes_unrepaired(self._first_fault):
             return None
-        STRIDED_COLLECTIVE.repaired(f"{self._first_fault}; a copy has taken its place")
+        tell = STRIDED_COLLECTIVE.notice if doubt else STRIDED_COLLECTIVE.repaired
+        tell(f"{self._first_fault}; a copy has taken its place{doubt}")
         extend = partial(works.with_ending, ending=self, is_async=call.arguments.get("async_op", True))
         return Followup(*call.replacing(**operands), after=lambda result: Instead(extend(result)))
 
@@ -181,18 +183,24 @@ def repair_functional(call: Call, /, input: Tensor) -> Followup | None:
 
 @_guard("c10d::scatter_")
 def repair_scatter(call: Call, /, output_tensors: list[Tensor], input_tensors: list[list[Tensor]]) -> Followup | None:
-    """The peers see only their outputs, so the root's own output is its best guess at the order that they expect."""
+    """The root cannot see how its peers' outputs are laid out. It changes a dense part of theirs only to row-major."""
     if (group := _gloo_group(call)) is None or len(output_tensors) != 1 or not _have_one_size(call.tensors()):
         return None
-    stand_ins, order = _StandIns(), _order(output_tensors[0])
-    own = [each for inputs in input_tensors for each in inputs[group.rank() :][:1]]
+    stand_ins, order, rank = _StandIns(), _order(output_tensors[0]), group.rank()
+    own = [each for inputs in input_tensors for each in inputs[rank:][:1]]
     is_own_part_right = order is not None and all(_order(each) == order for each in own)
+    converts_all = not is_own_part_right and order in (None, _row_major(output_tensors[0]))
     inputs = [
-        [each if is_own_part_right and _order(each) else stand_ins.replace(each, order) for each in inputs]
+        [
+            stand_ins.replace(each, order) if converts_all or peer == rank or not _order(each) else each
+            for peer, each in enumerate(inputs)
+        ]
         for inputs in input_tensors
     ]
     output = stand_ins.replace(output_tensors[0], order, is_written=True)
-    return stand_ins.in_place_of(call, output_tensors=[output], input_tensors=inputs)
+    is_unsure = not (is_own_part_right or converts_all) and any(_order(each) != order for row in inputs for each in row)
+    doubt = ", but a peer's part is right only if that peer's output is laid out like it" * is_unsure
+    return stand_ins.in_place_of(call, doubt, output_tensors=[output], input_tensors=inputs)
 
 
 @_guard("c10d::reduce_scatter_")

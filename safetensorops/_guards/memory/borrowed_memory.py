@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -83,7 +86,7 @@ def _lost_loan(storage: UntypedStorage | None, tensor: Tensor | None) -> lenders
     if storage is None or storages.is_resizable(storage) or layout.why_no_lenders():
         return None
     loan, needed = lenders.loan_of(storage), storage.nbytes() if tensor is None else bytes_needed(tensor)
-    extent = None if loan is None else lenders.present_extent(loan.owner)
+    extent = None if loan is None or lenders.is_array(loan.owner) else lenders.present_extent(loan.owner)
     if extent is None or not 0 < needed <= storage.nbytes():  # a storage that is too short is not its owner's fault
         return None
     first = (storage if tensor is None else tensor).data_ptr()
@@ -111,9 +114,29 @@ for _rule in (BORROWED_MEMORY, BORROWED_MEMORY_PINNED):
 
 def _pin(rule: Rule, tensor: Tensor) -> None:
     loan = lenders.loan_of(storage_of(tensor))
-    # A tensor that lends through NumPy keeps its own memory.
-    if loan is not None and not isinstance(loan.owner, Tensor) and rule.refuses():
-        _pins.put(tensor.untyped_storage(), lenders.pin(loan.owner))
+    if loan is None or isinstance(loan.owner, Tensor):  # a tensor that lends through NumPy keeps its own memory
+        return
+    storage = tensor.untyped_storage()
+    if rule.refuses():
+        _pins.put(storage, lenders.pin(loan.owner))
+    elif storages.OBJECTS_LAST and storage not in _pins:
+        # The owner tells nobody of a change, so what a pin would have refused is found when the tensor goes.
+        check = rule.as_callback(
+            partial(_notice_change, rule, loan.owner, lenders.present_extent(loan.owner), causes.here())
+        )
+        _pins.put(storage, _Witness(check))
+
+
+class _Witness:
+    """Calls a check when its note is dropped, or else at exit."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        weakref.finalize(self, check)
+
+
+def _notice_change(rule: Rule, owner: Any, extent: range | None, place: str | None) -> None:
+    if lenders.present_extent(owner) != extent:
+        rule.notice(f"a {type(owner).__name__} was closed or resized while a tensor borrowed from it", cause=place)
 
 
 @REVERSED_IMPORT.before(dlpack.IMPORT, "torch.asarray", when=is_instance("obj", dlpack.CAPSULE))

@@ -10,10 +10,9 @@ from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.memory import sharing
+from safetensorops._guards.memory import indexing, sharing
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import WRITTEN, overlaps_itself
-from safetensorops._memory.geometry import Geometry
 from safetensorops._operators import aliasing
 from safetensorops._operators.call import Call
 
@@ -38,6 +37,10 @@ def compare_with_separate_elements(call: Call, /) -> None:
     shared = [each for each in written if each.overlaps_itself]
     if not shared or not call.writes or not all(map(can_scan, call.tensors())):
         return
+    if call.operator == indexing.SETITEM and not call.is_selective:
+        selected = Operand.of("self[index]", None, call.writes[0], is_written=True)
+        if not selected.overlaps_itself:  # each place is given one value, as through a view of that selection
+            return
     if any(each.tensor.numel() > _MOST_ELEMENTS for each in shared):
         return
     if aliasing.draws_numbers(call.schema) or _sharing_matters(call, written):  # a trial must not draw numbers
@@ -50,17 +53,10 @@ def compare_with_separate_elements(call: Call, /) -> None:
 
 def _sharing_matters(call: Call, written: list[Operand]) -> bool:
     with tolerating(Exception), no_modes_no_grad():  # if a trial fails, the call itself will
-        together = _try_on(call, written, [_twin(each.tensor) for each in written])
+        together = _try_on(call, written, [sharing.twin(each.tensor) for each in written])
         apart = _try_on(call, written, [each.tensor.contiguous().clone() for each in written])
         return not all(map(_agree, together, apart))
     return False
-
-
-def _twin(view: Tensor) -> Tensor:
-    """The same values with the same strides, in new memory."""
-    geometry = Geometry.of(view)
-    memory = view.as_strided((geometry.end - geometry.offset if view.numel() else 0,), (1,)).clone()
-    return memory.as_strided(geometry.sizes, geometry.strides)
 
 
 def _try_on(call: Call, written: list[Operand], copies: list[Tensor]) -> list[Tensor]:

@@ -10,9 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
 from safetensorops._checking.access import on_access
-from safetensorops._checking.guards import EVERY_OPERATOR
+from safetensorops._checking.guards import EVERY_OPERATOR, aten
 from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import storages
+from safetensorops._compat import autograd, storages
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_functional, storage_of
 from safetensorops._guards.memory.reallocation import forbid_growth
@@ -47,6 +47,8 @@ class _Export(NamedTuple):
 
     alias: weakref.ref[Tensor]
     place: str | None
+    source: int = 0
+    """The identity of the tensor that a DLPack capsule would have held, on plain torch."""
 
 
 _exported: Watchlist[list[_Export]] = Watchlist()
@@ -54,13 +56,13 @@ _array_aliases: list[weakref.ref[Tensor]] = []
 """Those that torch has given to NumPy arrays. They are sorted by storage only when one is about to be shared."""
 
 
-def _track(alias: Tensor, place: str | None) -> None:
+def _track(alias: Tensor, place: str | None, source: int = 0) -> None:
     storage = alias.untyped_storage()
     if (exports := _exported.get(storage)) is None:
         _exported.put(storage, exports := [])
     if len(exports).bit_count() == 1:
         exports[:] = [export for export in exports if export.alias() is not None]
-    exports.append(_Export(weakref.ref(alias), place))
+    exports.append(_Export(weakref.ref(alias), place, source))
 
 
 def _live_exports(storage: UntypedStorage) -> list[_Export]:
@@ -78,7 +80,7 @@ def export_alias(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Followup | Non
         return None
     with no_modes_no_grad():
         alias = tensor.detach()
-    _track(alias, causes.here())
+    _track(alias, causes.here(), autograd.identity(tensor))
     return Followup(args=(alias, *args))
 
 
@@ -96,12 +98,38 @@ def check_reallocation(moves: list[Access]) -> None:
 @LIVE_EXPORT.before(EVERY_OPERATOR, when=watched(_exported.addresses, OUT))
 def check_out(call: Call, /) -> Followup | None:
     if not LIVE_EXPORT.refuses():
-        return None
+        exported = [
+            (each, each.nbytes()) for each in map(storage_of, call.outs) if each is not None and _live_exports(each)
+        ]
+        return Followup(after=partial(_report_growth, exported))
     return forbid_growth(
         call.outs,
         lambda storage: bool(_live_exports(storage)),
         lambda storage: _report(storage, f"growing the {storage.nbytes()} bytes of out="),
     )
+
+
+def _report_growth(exported: list[tuple[UntypedStorage, int]], _: object) -> None:
+    for storage, nbytes in exported:
+        if storage.nbytes() != nbytes:
+            _report(storage, f"growing the {nbytes} bytes of out=")
+
+
+@LIVE_EXPORT.before(entry_points.SET_DATA, *aten("set_"), when=watched(_exported.addresses, "self"))
+def let_go_without_repairs(self: Tensor, *_: Any, **__: Any) -> Followup | None:
+    """On plain torch an export holds the tensor, and so loses its memory when that tensor is pointed elsewhere."""
+    if LIVE_EXPORT.may_repair() or (storage := storage_of(self)) is None:
+        return None
+    own = [each.alias() for each in _live_exports(storage) if each.source == autograd.identity(self)]
+    if own and storages.tensor_count(storage) == len(own) + 1:
+        _report(storage, "pointing the tensor elsewhere")
+
+    def follow(_: object) -> None:
+        with no_modes_no_grad():
+            for alias in (alias for alias in own if alias is not None):
+                alias.data = self.detach()
+
+    return Followup(after=follow)
 
 
 def _report(storage: UntypedStorage, action: str) -> None:
@@ -117,7 +145,7 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     exports = _live_exports(storage)
     if not exports or storages.is_shared_host_memory(storage):
         return
-    old_block = storages.move_to_copy(storage)
+    old_block = storages.move_to_copy(storage) if LIVE_EXPORT.may_repair() else None
     if old_block is None:
         _report(storage, "moving to shared memory")
         return

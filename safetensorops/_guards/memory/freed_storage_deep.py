@@ -95,10 +95,16 @@ def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> None:
             _lift(storage)
 
 
+def _used_by(node: autograd.Node) -> list[Tensor]:
+    """What it has saved, or the gradient that it adds to."""
+    gradient = node.variable.grad if type(node).__name__ == "AccumulateGrad" else None
+    return autograd.saved_by(node) if gradient is None else [gradient]
+
+
 @FREED_STORAGE_DEEP.before(autograd.RUN_BACKWARD, when=nonempty(_unmarkable.addresses))
 def check_during_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
-    check = FREED_STORAGE_DEEP.as_callback(lambda node: report_short(FREED_STORAGE_DEEP, autograd.saved_by(node)))
-    autograd.before_nodes(filter(autograd.saved_by, autograd.nodes_behind(tensors)), check, _hooks.on_call_exit)
+    check = FREED_STORAGE_DEEP.as_callback(lambda node: report_short(FREED_STORAGE_DEEP, _used_by(node)))
+    autograd.before_nodes(filter(_used_by, autograd.nodes_behind(tensors)), check, _hooks.on_call_exit)
 
 
 @FREED_STORAGE_DEEP.failed(autograd.RUN_BACKWARD, when=nonempty(_marked.addresses))

@@ -26,7 +26,8 @@ def _scalar_tensors(item: Any) -> list[Tensor]:
 
 
 def _is_known(item: Any) -> bool:
-    return corrections.is_basic((item,)) and all(each.is_cpu and can_scan(each) for each in _scalar_tensors(item))
+    is_basic = corrections.is_basic((item,)) and corrections.is_plain_index((item,))
+    return is_basic and all(each.is_cpu and can_scan(each) for each in _scalar_tensors(item))
 
 
 def makes_view(index: Any) -> bool:

@@ -63,7 +63,7 @@ def _note_import(result: Tensor, /, *_: Any, **__: Any) -> None:
     producer = dlpack.producer()
     if (storage := storage_of(result)) is not None and not isinstance(producer, (Tensor, type(None))):
         # The capsule keeps an array alive anyway. Any other producer may hold the tensor, and must not be held.
-        owner = _owner_of(producer) if _is_array(producer) else None
+        owner = _owner_of(producer) if is_array(producer) else None
         if owner is not None or is_read_only(producer):
             noted.put(storage, Loan(owner, type(producer).__name__, is_read_only(producer), causes.here()))
 
@@ -82,7 +82,7 @@ def loan_of(storage: UntypedStorage | None) -> Loan | None:
     return Loan(_owner_of(lender), type(lender).__name__, is_read_only(lender), causes.where_made(storage))
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
 
@@ -100,18 +100,18 @@ def _beneath(lender: Any) -> Any:
     """What a view keeps alive. Only stored attributes are read, so that no code of the program's runs."""
     if isinstance(lender, memoryview):
         return lender.obj
-    if _is_array(lender) or type(lender).__module__ == "numpy":  # the latter for a record
+    if is_array(lender) or type(lender).__module__ == "numpy":  # the latter for a record
         return getattr(lender, "base", None)
     stored = vars(lender) if type(lender).__dictoffset__ else {}
     if (kept := raw_memory.kept_by_ctypes(lender)) or "__array_interface__" in stored:  # as as_strided makes
-        views = [each for each in kept or stored.values() if _is_array(each) or isinstance(each, memoryview)]
+        views = [each for each in kept or stored.values() if is_array(each) or isinstance(each, memoryview)]
         return views[0] if len(views) == 1 else None
     return None
 
 
 def pin(owner: Any) -> object:
     """Something that keeps the owner from freeing or moving its memory for as long as it is held, or None."""
-    if _is_array(owner):
+    if is_array(owner):
         return weakref.ref(owner)  # NumPy will not resize an array that is weakly referenced
     with tolerating(*_NO_BUFFER):
         return None if isinstance(owner, bytes) else memoryview(owner)
@@ -119,7 +119,7 @@ def pin(owner: Any) -> object:
 
 
 def is_read_only(lender: Any) -> bool:
-    if _is_array(lender):
+    if is_array(lender):
         return not lender.flags.writeable
     with tolerating(*_NO_BUFFER), memoryview(lender) as view:
         return view.readonly

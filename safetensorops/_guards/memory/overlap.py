@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -42,11 +43,9 @@ OVERLAPPING_RESULTS = Rule(
 class _Harm(IntEnum):
     """What an overlap would do to the result."""
 
-    UNKNOWN = 1
-    """The operand is the output itself, which many kernels allow."""
-    IF_CHANGED = 2
-    """Which elements are written depends on an index, or on strides that are too intricate."""
-    SURE = 3
+    IF_CHANGED = 1
+    """Which elements are touched depends on an index, or on strides that are too intricate."""
+    SURE = 2
 
 
 # overlapping-write
@@ -89,22 +88,29 @@ def _separate(call: Call, operator: str, operands: list[Operand]) -> object:
     for written, read in sharing.neighbours(operands):
         if read.is_written or (overlap := written.region.overlaps_if_known(read.region)) is False:
             continue
-        is_aligned = written.position in (None, read.position) and sharing.are_aligned(written, read)
+        if None not in (written.position, read.position) and written.position != read.position:
+            _notice_race(written, read)
+            continue
+        is_aligned = sharing.are_aligned(written, read)
         if _is_refused_by_torch(call, operator, written, read, is_aligned):
             return PASS_UNCACHED
         if not _is_harmless(call, operator, written, read, is_aligned):
-            harm = _Harm.IF_CHANGED if overlap is None or aliasing.is_indexed(operator) else _Harm.SURE
-            if harm is _Harm.SURE and is_aligned and not aliasing.spoils_own_output(operator, read.name):
-                harm = _Harm.UNKNOWN
+            is_picked = aliasing.is_indexed(operator) or aliasing.picks_from(operator, read.name)
+            harm = _Harm.IF_CHANGED if overlap is None or is_picked else _Harm.SURE
             if str(read) not in clashes or harm > clashes[str(read)][0]:
                 clashes[str(read)] = harm, written, read
-    return _with_copies(call, clashes.values()) if clashes else None
+    return _with_copies(call, operator, clashes.values()) if clashes else None
+
+
+def _notice_race(written: Operand, read: Operand) -> None:
+    """The host takes the members of lists in order, so that a chain is sound there. A device takes them at once."""
+    if not written.tensor.is_cpu and written.region.overlaps(read.region):
+        OVERLAPPING_WRITE.notice(f"`{read}` overlaps `{written}`, and a device keeps no order among them")
 
 
 def _is_refused_by_torch(call: Call, operator: str, written: Operand, read: Operand, is_aligned: bool) -> bool:
     """A copy would take that error away."""
-    is_same_step = written.tensor.is_cpu and read.position in (None, written.position)
-    if aliasing.is_for_lists(operator) and not is_same_step:  # only the host calls the plain operator for each member
+    if aliasing.is_for_lists(operator) and not written.tensor.is_cpu:  # only the host calls the plain operator for each
         return False
     is_broadcast = read.tensor.numel() < written.tensor.numel() and not aliasing.is_indexed(operator)
     if is_broadcast and aliasing.expands_first(call.operator):
@@ -120,31 +126,45 @@ def _is_harmless(call: Call, operator: str, written: Operand, read: Operand, is_
         return True  # wherever it is written, it keeps its value
     if operator == "aten::copy_" and sharing.is_own_slice(written, read):
         return True
-    return is_aligned and aliasing.allows_own_output(operator, read.name)
+    return is_aligned and not aliasing.spoils_own_output(operator, read.name)
 
 
 def _is_one_element_of(read: Operand, written: Operand) -> bool:
     return read.tensor.numel() == 1 and read.tensor.dtype == written.tensor.dtype
 
 
-def _with_copies(call: Call, clashes: Iterable[tuple[_Harm, Operand, Operand]]) -> Followup:
+def _with_copies(call: Call, operator: str, clashes: Iterable[tuple[_Harm, Operand, Operand]]) -> Followup:
+    harm, written, read = max(clashes := list(clashes), key=lambda clash: clash[0])
+    fault = f"`{read}` overlaps `{written}`, which is written"
+    if harm is _Harm.SURE and OVERLAPPING_WRITE.goes_unrepaired(fault):
+        return Followup()
     # Autograd sees the copies, so gradients and tangents are those of separate tensors too.
-    copied = [(harm, written, read, read.tensor.clone()) for harm, written, read in clashes]
+    with nullcontext() if (is_repaired := OVERLAPPING_WRITE.may_repair()) else no_modes_no_grad():
+        copies = [(read, sharing.copy_of(read.tensor)) for *_, read in clashes]
 
     def tell(_: object) -> None:
-        for harm, written, read, copy in copied:
-            if harm is _Harm.SURE or (harm is _Harm.IF_CHANGED and _has_changed(read.tensor, copy)):
-                OVERLAPPING_WRITE.repaired(f"`{read}` overlaps `{written}`, which is written, so it was copied first")
-                break
+        is_fault = harm is _Harm.SURE or any(_has_mattered(call, operator, written, *each) for each in copies)
+        if is_fault and not OVERLAPPING_WRITE.goes_unrepaired(fault):
+            OVERLAPPING_WRITE.repaired(f"{fault}, so it was copied first")
 
-    return Followup(*sharing.with_others(call, [(read, copy) for *_, read, copy in copied]), after=tell)
+    args, kwargs = sharing.with_others(call, copies) if is_repaired else (None, None)
+    return Followup(args, kwargs, after=tell)
 
 
-def _has_changed(tensor: Tensor, copy: Tensor) -> bool:
-    """False on a device, where finding out would mean a wait."""
-    with tolerating(RuntimeError), no_modes_no_grad():  # not every dtype can be compared
-        return tensor.is_cpu and not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True)
+def _has_mattered(call: Call, operator: str, written: Operand, read: Operand, copy: Tensor) -> bool:
+    """Whether the call has changed elements that it read. False on a device, where finding out would mean a wait."""
+    with tolerating(RuntimeError, IndexError), no_modes_no_grad():  # not every dtype can be compared
+        before, after = copy, read.tensor
+        if read.tensor.is_cpu and aliasing.picks_from(operator, read.name):
+            before, after = (_picked_from(source, call, written, read) for source in (before, after))
+        return read.tensor.is_cpu and not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True)
     return False
+
+
+def _picked_from(source: Tensor, call: Call, written: Operand, read: Operand) -> Tensor:
+    args, kwargs = sharing.with_others(call, [(read, source), (written, picked := written.tensor.new_empty(0))])
+    call.route.native(*args, **kwargs)
+    return picked
 
 
 # overlapping-results

@@ -125,12 +125,17 @@ def restore_outs(call: Call, error: BaseException, snapshot: list[Any], /) -> No
     for tensor, storage, geometry, _ in on_the_same_storage(snapshot):
         if id(tensor) in outs and (left := Geometry.after_failure(tensor)) != geometry:
             is_unsafe = min(left.sizes + left.strides, default=0) < 0 or bytes_needed(tensor) > storage.nbytes()
-            geometry.impose(tensor, storage)
             # A program that catches some other error has done nothing wrong, and a refusal has been recorded already.
-            if is_unsafe and not isinstance(error, UnsafeOperationError):
-                FAILED_RESIZE.repaired(
-                    f"the call failed but left out= with size {left.sizes}; size {geometry.sizes} is restored"
-                )
+            is_fault = is_unsafe and not isinstance(error, UnsafeOperationError)
+            if FAILED_RESIZE.may_repair() or FAILED_RESIZE.refuses():
+                geometry.impose(tensor, storage)
+            if is_fault:
+                _tell_of_failure(f"out= with size {left.sizes}", geometry)
+
+
+def _tell_of_failure(left: str, former: Geometry) -> None:
+    if not FAILED_RESIZE.goes_unrepaired(fault := f"the call failed but left {left}"):
+        FAILED_RESIZE.repaired(f"{fault}; size {former.sizes} is restored")
 
 
 @FAILED_RESIZE.failed(*RESIZES, *SET, outcome=Outcome.RESHAPED, runs_on_fallback=True)
@@ -167,8 +172,9 @@ def _restore(former: Former) -> None:
     tensor, storage, geometry, _ = former
     left = Geometry.after_failure(tensor)
     if left != geometry or storages.address(tensor.untyped_storage()) != storages.address(storage):
-        geometry.impose(tensor, storage)
-        FAILED_RESIZE.repaired(f"the call failed but left size {left.sizes}; size {geometry.sizes} is restored")
+        if FAILED_RESIZE.may_repair() or FAILED_RESIZE.refuses():
+            geometry.impose(tensor, storage)
+        _tell_of_failure(f"size {left.sizes}", geometry)
 
 
 def _supply_memory(tensor: Tensor, former: Former | None) -> None:
@@ -176,12 +182,12 @@ def _supply_memory(tensor: Tensor, former: Former | None) -> None:
     if needed <= storage.nbytes():
         return
     shortage = f"size {tuple(tensor.shape)} needs {needed} bytes, but the storage had {storage.nbytes()}"
-    if _grow(storage, needed):
+    if FAILED_RESIZE.may_repair() and _grow(storage, needed):
         FAILED_RESIZE.repaired(f"{shortage}; it has been grown", remedy="resize the storage itself first")
         return
     if former is not None and FAILED_RESIZE.refuses():
         former.geometry.impose(tensor, former.storage)
-    FAILED_RESIZE.report(f"{shortage} and cannot grow")
+    FAILED_RESIZE.report(f"{shortage} and cannot grow" if FAILED_RESIZE.may_repair() else shortage)
 
 
 def _grow(storage: UntypedStorage, nbytes: int) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetensorops._compat import storages
 from safetensorops._compat.tensors import is_dense
-from safetensorops._memory.geometry import is_in_memory
+from safetensorops._memory.geometry import Geometry, is_in_memory
 from safetensorops._memory.regions import Region
 from safetensorops._operators.call import Call
 from safetensorops._operators.schemas import Role
@@ -70,6 +70,19 @@ def with_others(call: Call, others: Iterable[tuple[Operand, Tensor]]) -> tuple[t
             values[operand.name][operand.position] = other
     kinds = {name: type(call[name]) for name in values}
     return call.replacing(**{name: tuple(value) if kinds[name] is tuple else value for name, value in values.items()})
+
+
+def twin(view: Tensor) -> Tensor:
+    """The same values with the same strides, in new memory."""
+    geometry = Geometry.of(view)
+    memory = view.as_strided((geometry.end - geometry.offset if view.numel() else 0,), (1,)).clone()
+    return memory.as_strided(geometry.sizes, geometry.strides)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy that takes no more memory than the original, whose elements may share theirs as windows do."""
+    geometry = Geometry.of(tensor)
+    return twin(tensor) if tensor.numel() > geometry.end - geometry.offset else tensor.clone()
 
 
 def neighbours(everyone: list[Operand]) -> Iterator[tuple[Operand, Operand]]:

@@ -12,8 +12,9 @@ from safetensorops._checking.containment import after_check
 from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Instead, Rule
 from safetensorops._compat.switches import torch_function_disabled
-from safetensorops._compat.tensors import is_channels_last
+from safetensorops._compat.tensors import is_channels_last, is_dispatch_mode_on
 from safetensorops._guards.memory import sharing
+from safetensorops._guards.memory.reallocation import predicted_shapes
 from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
 from safetensorops._memory.geometry import is_in_memory
@@ -40,12 +41,20 @@ STRIDED_OUTPUT = Rule(
 def write_contiguously(call: Call, /) -> object:
     written = sharing.operands(call, OUT)
     strided = [each for each in written if not each.tensor.is_contiguous() and not each.overlaps_itself]
-    if not strided or aliasing.heeds_strides_this_time(call.operator, call.arguments):
-        return None
+    wrong = [each for each in strided if aliasing.ignores_strides(call.operator, call.arguments, each.tensor)]
+    if not wrong:
+        return PASS_UNCACHED if strided and call.operator == "aten::gelu" else None  # oneDNN can be switched on
+    if is_dispatch_mode_on():
+        return PASS_UNCACHED  # a trace must show the call as it is; the mode's own call of the operator comes here too
+    if predicted_shapes(call) not in (None, [out.shape for out in call.outs]):
+        return None  # torch resizes the output, which makes it contiguous
     read = sharing.operands(call, READ)
     everyone = written + read
     if any(one.region.overlaps(other.region) for one, other in sharing.neighbours(everyone) if not other.is_written):
         return PASS_UNCACHED  # `overlapping-write` has left it to torch, which allows it or refuses it
+    fault = f"`{wrong[0]}` has the shape {tuple(wrong[0].tensor.shape)} and the strides {wrong[0].tensor.stride()}"
+    if STRIDED_OUTPUT.goes_unrepaired(f"{fault}, which the kernel ignores"):
+        return PASS_UNCACHED
     # A copy, since a kernel may leave some of its output as it is.
     staged = [(each, each.tensor.contiguous()) for each in strided]
     # Some kernels lay out their result as the input is.
@@ -53,12 +62,8 @@ def write_contiguously(call: Call, /) -> object:
 
     def finish(result: object) -> Instead:
         after_check(partial(_copy_back, staged))
-        if aliasing.ignores_strides(call.operator) and (first := strided[0]).tensor.is_cpu:
-            STRIDED_OUTPUT.repaired(
-                f"`{first}` has the shape {tuple(first.tensor.shape)} and the strides {first.tensor.stride()}, "
-                "so the result was written elsewhere and copied there"
-            )
-        return Instead(_with_originals(result, {id(copy): each.tensor for each, copy in staged}))
+        STRIDED_OUTPUT.repaired(f"{fault}, so the result was written elsewhere and copied there")
+        return Instead(_with_originals(result, {copy.data_ptr(): each.tensor for each, copy in staged}))
 
     return Followup(*sharing.with_others(call, staged + inputs), after=finish)
 
@@ -67,6 +72,8 @@ def write_contiguously(call: Call, /) -> object:
 def fill_forgotten_output(self: Tensor, s: Any, dim: Any, norm: str | None, out: Tensor) -> Followup | None:
     """Along a single dimension these never write to `out`, whatever its strides."""
     if len(dim or s or self.shape) != 1 or not (is_in_memory(self) and is_in_memory(out)):
+        return None
+    if STRIDED_OUTPUT.goes_unrepaired("`out` will be left as it is"):
         return None
 
     def finish(_: object) -> None:
@@ -87,7 +94,10 @@ def _copy_back(staged: list[tuple[Operand, Tensor]]) -> None:
                 torch.alias_copy(copy, out=operand.tensor)
 
 
-def _with_originals(result: object, originals: dict[int, Tensor]) -> object:
+def _with_originals(result: Any, originals: dict[int, Tensor]) -> object:
+    """`originals` goes by the address of each copy, since a subclass among the inputs rewraps the result."""
     if isinstance(result, (tuple, list)):
-        return type(result)([originals.get(id(each), each) for each in result])
-    return originals.get(id(result), result)
+        return type(result)([_with_originals(each, originals) for each in result])
+    if not is_in_memory(result) or (original := originals.get(result.data_ptr())) is None:
+        return result
+    return original if isinstance(original, type(result)) else original.as_subclass(type(result))
