@@ -8,6 +8,7 @@ from safetensorops._findings.reporting import findings
 from safetensorops._findings.subscribers import subscribe
 from safetensorops._runtime.activation import drain, install, is_installed, uninstall
 from safetensorops._runtime.precondition import precondition
+from safetensorops._runtime.read_only import read_only
 from safetensorops._runtime.scope import guard
 
 __version__ = "0.2.0"
@@ -23,6 +24,7 @@ __all__ = [
     "install",
     "is_installed",
     "precondition",
+    "read_only",
     "subscribe",
     "uninstall",
 ]

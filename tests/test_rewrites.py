@@ -1,4 +1,4 @@
-"""Random correct calls around each rule that can rewrite one are the same as on plain torch, in all that can be seen."""
+"""Random correct calls around each rule that can rewrite one are as on plain torch, in all that can be seen."""
 
 import random
 import warnings

@@ -1,6 +1,7 @@
 """One name links a rule, its page and its cases. The examples on the pages are run."""
 
 import re
+import time
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from safetensorops._runtime import engine
 from tests import rule_pages
 from tests.cases import all_cases
 from tests.isolation import ROOT, isolated
+from tests.ranks import on_two_ranks
 
 PAGES = ROOT / "docs" / "rules"
 by_rule = pytest.mark.parametrize("name", rule_pages.RULES)
@@ -28,7 +30,15 @@ def page(name):
 
 
 def run_example(source):
-    exec(compile(source, "example.py", "exec"), {"__name__": "example"})
+    exec(compile(source, "example.py", "exec"), names := {"__name__": "example"})
+    if "on_each_rank" in names:
+        on_two_ranks(lambda rank: on_rank(names["on_each_rank"], rank))
+
+
+def on_rank(program, rank):
+    """The findings that count are those of this process, which is rank 1 and comes late."""
+    time.sleep(0.3 * rank)
+    program(rank)
 
 
 def run_in_own_tier(name, heading):

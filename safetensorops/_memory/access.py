@@ -46,8 +46,7 @@ class Access(NamedTuple):
     @property
     def addresses(self) -> Region:
         """The same, counted from address 0, since several storages may lie over one block."""
-        region = self.region
-        return region._replace(start=region.start + storages.start_of(self.storage))
+        return self.region.shifted(storages.start_of(self.storage))
 
     @property
     def is_selective(self) -> bool:

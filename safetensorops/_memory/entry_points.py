@@ -31,6 +31,10 @@ COMPILED_RESIZE = "inductor::resize_storage_bytes_"
 SAVE = "torch.serialization._check_save_filelike"
 """What torch.save calls before it opens its file. Programs hold and pickle torch.save itself, so it is left alone."""
 
+SERIALIZERS = ("torch.serialization._save", "torch.serialization._legacy_save")
+"""One of these does the work of torch.save, and takes the object first."""
+SAFETENSORS_WRITER = "safetensors.torch:serialize_file"
+
 
 class EntryPoint(NamedTuple):
     parameters: Mapping[str, Kind]

@@ -47,6 +47,9 @@ class Region(NamedTuple):
         """At most how many consecutive places its bytes lie in, if addresses are taken modulo `period`."""
         return self.length + sum(stride * last for stride, last in self.axes if stride % period)
 
+    def shifted(self, distance: int) -> Region:
+        return self._replace(start=self.start + distance)
+
     def contains(self, other: Region) -> bool:
         return self == other or (not self.axes and self.start <= other.start and other.stop <= self.stop)
 

@@ -45,11 +45,11 @@ _UNTAGGED_ELEMENTWISE = _Table(
 )
 _JOINS = "cat concat concatenate stack _stack hstack vstack dstack column_stack row_stack"
 _SCATTERS = "scatter scatter_add scatter_reduce index_add index_copy index_reduce"
-_PRODUCTS = "mm bmm mv dot vdot matmul linalg_matmul addmm addmv addbmm baddbmm _addmm_activation _int_mm _scaled_mm"
 _REDUCTIONS = "sum nansum mean nanmean prod amax amin std var norm linalg_norm linalg_vector_norm all any"
 
 _SPOILS_OWN_OUTPUT = _Table(
-    _PRODUCTS,
+    "mm bmm mv dot vdot matmul linalg_matmul _int_mm _scaled_mm",
+    "addmm:mat1,mat2 _addmm_activation:mat1,mat2 addmv:mat,vec addbmm:batch1,batch2 baddbmm:batch1,batch2",
     _REDUCTIONS,
     "linear avg_pool2d avg_pool3d ormqr:self searchsorted:sorted_sequence linalg_ldl_solve linalg_matrix_power",
     "linalg_solve_triangular:self linalg_inv linalg_inv_ex inverse linalg_lstsq:self",
@@ -134,7 +134,8 @@ def may_misread(schema: Schema) -> bool:
 
 def spoils_own_output(operator: str, argument: str) -> bool:
     """Whether it is known to go wrong if its output is the very same view as this argument."""
-    return _SPOILS_OWN_OUTPUT.has(operator, argument)
+    is_reordered = picks_from(operator, argument) or (is_indexed(operator) and argument not in ("self", "mask"))
+    return is_reordered or _SPOILS_OWN_OUTPUT.has(operator, argument)
 
 
 def picks_from(operator: str, argument: str) -> bool:
@@ -199,7 +200,7 @@ _IGNORES_STRIDES_IF: dict[str, Callable[[Arguments, Tensor], bool]] = {
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"), _confuses_batch_norm),
     **dict.fromkeys(
         (f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")),
-        lambda _, out: out.dim() == 4 and out.size(3) > 1 and out.stride(2) == 1,
+        lambda _, out: not is_channels_last(out),
     ),
 }
 

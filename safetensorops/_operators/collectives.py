@@ -163,6 +163,11 @@ def host_backend(group: Any) -> str | None:
     return None
 
 
+def calls_so_far(group: Any) -> int:
+    """How many collectives and messages the host's backend has begun, also for callers in C++."""
+    return int(group._get_backend(torch.device("cpu"))._get_sequence_number_for_group())
+
+
 def receives_broadcast(arguments: Mapping[str, Any]) -> bool:
     group = group_of(arguments)
     return _has_peers(group) and bool(group.rank() != arguments.get("root_rank", arguments.get("src")))

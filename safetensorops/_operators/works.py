@@ -1,4 +1,4 @@
-"""Adding a last step to a collective that is under way."""
+"""The handles of collectives, and adding a last step to one that is under way."""
 
 from __future__ import annotations
 
@@ -21,8 +21,33 @@ _Work: Any = private.optional(f"{C10D}.Work", object)
 _register = private.optional(f"{C10D}._register_work")
 _are_works_registered = private.optional(f"{C10D}._allow_inflight_collective_as_graph_input", lambda: False)
 
+WAIT, POLL = f"{C10D}.Work.wait", f"{C10D}.Work.is_completed"
+HANDOVERS = tuple(f"{C10D}.Work.{name}" for name in ("get_future", "get_future_result", "boxed", "synchronize"))
+"""After one of these, somebody may wait for the Work where no hook sees it."""
+UNSEEN_WAITS = (f"{C10D}.ProcessGroup.monitored_barrier", f"{C10D}._register_work", "torch._C.Future.wait")
+WAIT_TENSOR = "_c10d_functional::wait_tensor"
+FUNCTIONAL_MESSAGES = tuple(f"_c10d_functional::{name}" for name in ("isend", "irecv", "batch_p2p_ops"))
+GROUP_BEGINS = f"{C10D}._register_process_group"
+GROUP_ENDS = (f"{C10D}._unregister_process_group", f"{C10D}._unregister_all_process_groups")
+
 _MOST_SECONDS_AT_EXIT = 30  # gloo's own destructor waits for longer
 _unfinished: set[object] = set()
+
+
+def is_native(work: object) -> bool:
+    return type(work) is _Work
+
+
+def future_of(work: Any) -> Any:
+    """None for gloo's messages and its reduce_scatter, which have none."""
+    with tolerating(RuntimeError):
+        return work.get_future()
+    return None
+
+
+def box(work: Any) -> object:
+    """A second owner of the Work that does not keep its Python object alive; None where torch has none."""
+    return work.boxed() if hasattr(work, "boxed") else None
 
 
 class Ending:
@@ -80,9 +105,7 @@ class _FollowedWork(_Work):  # type: ignore[misc]
     def __init__(self, work: Any, ending: Ending) -> None:
         super().__init__()
         self._work, self._ending = work, ending
-        future = None
-        with tolerating(RuntimeError):
-            future = work.get_future()
+        future = future_of(work)
         self._has_future = future is not None
         if future is not None:
             _unfinished.add(token := object())

@@ -247,7 +247,7 @@ def rows_are_picked_into_other_rows():
 @repaired("overlapping-write")
 def rows_are_picked_into_each_other():
     x = table(2, 8)[:, :4]
-    torch.index_select(x, 0, torch.tensor([1, 0]), out=x)
+    torch.index_select(x, 0, torch.tensor([1, 0]), out=x[:])
     holds(x[:, 0], [9, 1])
 
 

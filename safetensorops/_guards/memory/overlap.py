@@ -13,6 +13,7 @@ from torch import Tensor
 from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
 from safetensorops._compat.switches import no_modes_no_grad
+from safetensorops._compat.tensors import is_dispatch_mode_on
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.memory import indexing, sharing
 from safetensorops._guards.memory.sharing import Operand
@@ -138,6 +139,8 @@ def _with_copies(call: Call, operator: str, clashes: Iterable[tuple[_Harm, Opera
     fault = f"`{read}` overlaps `{written}`, which is written"
     if harm is _Harm.SURE and OVERLAPPING_WRITE.goes_unrepaired(fault):
         return Followup()
+    if harm is _Harm.IF_CHANGED and is_dispatch_mode_on():
+        return Followup()  # a trace must show the call as it is; the mode's own call of the operator comes here too
     # Autograd sees the copies, so gradients and tangents are those of separate tensors too.
     with nullcontext() if (is_repaired := OVERLAPPING_WRITE.may_repair()) else no_modes_no_grad():
         copies = [(read, sharing.copy_of(read.tensor)) for *_, read in clashes]
