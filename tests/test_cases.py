@@ -13,6 +13,7 @@ from tests.release import IS_THE_TESTED_RELEASE
 
 def with_marks(case, *arguments, marks=()):
     is_core = any(guard.runs_on_fallback for rule in case.rules for guard in engine.RULES[rule].guards)
+    marks = [*marks, *[pytest.mark.slow] * case.slow]
     return pytest.param(case, *arguments, marks=[*marks, pytest.mark.core] if is_core else marks)
 
 

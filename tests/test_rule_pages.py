@@ -20,13 +20,19 @@ by_rule = pytest.mark.parametrize("name", rule_pages.RULES)
 
 def example(name, heading):
     """The code under a heading. A fence that reads `python device` needs an accelerator and runs elsewhere."""
-    match = re.search(rf"^## {heading}\n.*?^```python( device)?\n(.*?)^```", page(name), re.M | re.S)
+    match = re.search(rf"^## {heading}\n.*?^```python( device| slow)?\n(.*?)^```", page(name), re.M | re.S)
     assert match, f"no example under '{heading}'"
-    return match[2], bool(match[1])
+    return match[2], match[1] == " device"
 
 
 def page(name):
     return (PAGES / f"{name}.md").read_text(encoding="utf-8")
+
+
+by_example = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("```python slow" in page(name))) for name in rule_pages.RULES],
+)
 
 
 def run_example(source):
@@ -76,7 +82,7 @@ def test_rule_has_a_hazard_and_a_lookalike(name):
     assert "lookalike" in kinds and kinds & {"refused", "repaired", "noticed"}
 
 
-@by_rule
+@by_example
 def test_wrong_example_is_found(name):
     ending = run_in_own_tier(name, "Wrong")
     if "| makes the owner raise |" in page(name):
@@ -90,7 +96,7 @@ def test_wrong_example_is_found(name):
     assert [(finding.rule, finding.file) for finding in ending.findings] == [(name, "example.py")], ending.detail
 
 
-@by_rule
+@by_example
 def test_right_example_is_left_alone(name):
     ending = run_in_own_tier(name, "Right")
     assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail

@@ -26,6 +26,8 @@ class Case(NamedTuple):
     """Plain torch ends it without a sign: the harm comes later, or depends on what lies in memory."""
     strict_refuses: bool = False
     """It is correct, or works by luck, but a strict rule objects."""
+    slow: bool = False
+    """It compiles for long, and so runs only with --slow."""
 
     @property
     def family(self):

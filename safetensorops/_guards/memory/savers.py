@@ -39,7 +39,7 @@ _unsaved = AddressSet()
 def lend_to_torch(obj: object, /, *_: Any, **__: Any) -> Followup | None:
     if threading.active_count() == 1 or (thread := threading.get_ident()) in _unsaved:
         return None
-    saver, by_storage = _Saver(thread, causes.here()), dict[int, list[Lease[_Saver]]]()
+    saver, by_storage = _Saver(thread, causes.in_program()), dict[int, list[Lease[_Saver]]]()
     for part in (part for tensor in pickling.tensors_sure_to_be_pickled(obj) for part in parts.parts_of(tensor)):
         by_storage.setdefault(storages.address(part.untyped_storage()), []).extend(
             _leases.lend([part], saver, may_be_read=True)
