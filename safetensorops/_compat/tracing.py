@@ -70,3 +70,26 @@ def as_in_the_example(value: Any) -> Any:
         return Tensor._make_wrapper_subclass(
             _StandIn, sizes, strides, dtype=value.dtype, device=device, requires_grad=value.requires_grad
         )
+
+
+def hint_of(value: Any) -> Any:
+    """The example's number for a symbol, if it has one. Anything else stays as it is."""
+    return value.node.hint if isinstance(value, SYMBOLIC_TYPES) and value.node.hint is not None else value
+
+
+def example_storage(value: Any) -> int | None:
+    """What tells the storages of plain fake tensors apart."""
+    if type(value).__name__ != "FakeTensor" or value.layout != torch.strided or value.is_nested:
+        return None
+    return int(value.untyped_storage()._cdata)
+
+
+def example_view(value: Tensor) -> Tensor | None:
+    """A meta tensor that lies in its storage as the example does; None if that depends on values."""
+    offset, *numbers = map(hint_of, (value.storage_offset(), *value.shape, *value.stride()))
+    if not all(type(number) is int for number in (offset, *numbers)):
+        return None
+    sizes, strides = numbers[: value.dim()], numbers[value.dim() :]
+    with no_modes_no_grad():
+        room = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
+        return torch.empty(room, dtype=value.dtype, device="meta").as_strided(sizes, strides, offset)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safetensorops._hooks.core import native
+from safetensorops._hooks.core import AddressSet, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import EVERYTHING, Argument, Selector
 
@@ -22,7 +22,7 @@ class Passes:
     """
 
     def __init__(self, exact: Selector, *, with_floats: bool, is_coarse: bool = False) -> None:
-        self._keys: set[int] = set()
+        self._keys = AddressSet()
         self._options = exact, with_floats, is_coarse
         self.unseen = Trigger("unseen", EVERYTHING, exact, with_floats, is_coarse, self._keys, True)
         """Fires unless such a call has been added."""
@@ -33,7 +33,8 @@ class Passes:
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """False if an argument is of a kind that cannot be hashed."""
         if len(self._keys) >= _MOST_KEYS:
-            self._keys.clear()
+            for old in self._keys.copy():
+                self._keys.discard(old)
         if (key := native and native.relations(args, kwargs, *self._options)) is not None:
             self._keys.add(key)
         return key is not None

@@ -1,22 +1,36 @@
 /* What the preconditions and the guards of compiled graphs need in C. _hooks/contracts.py describes each. */
 #include "contracts.h"
 
+#include "../core/hook.h"
 #include "../core/signature.h"
 #include "../triggers/extents.h"
 
+static bool selects_nothing(const Selector *selector)
+{
+    return selector->positions == 0 && selector->keywords != Py_None && PyTuple_GET_SIZE(selector->keywords) == 0;
+}
+
+/* Several checks of one call mostly ask for the same key. */
+static const void *relations_for(const Trigger *trigger, const Call *call)
+{
+    static struct { uint64_t call_number; long long with_floats, is_coarse; const void *key; } last;
+    if (!selects_nothing(&trigger->second)) {
+        return relations_of(call, &trigger->second, trigger->low, trigger->high);
+    }
+    if (last.call_number != calls_tested || last.with_floats != trigger->low || last.is_coarse != trigger->high) {
+        last.key = relations_of(call, &trigger->second, trigger->low, trigger->high);
+        last.call_number = calls_tested;
+        last.with_floats = trigger->low;
+        last.is_coarse = trigger->high;
+    }
+    return last.key;
+}
+
 static bool unseen(const Trigger *trigger, const Call *call)
 {
-    if (PySet_GET_SIZE(trigger->subject) == 0) {
-        return true;
-    }
-    void *relations = relations_of(call, &trigger->second, trigger->low, trigger->high);
-    PyObject *key = relations == NULL ? NULL : PyLong_FromVoidPtr(relations);
-    int is_seen = key == NULL ? 0 : PySet_Contains(trigger->subject, key);
-    if (relations != NULL && (key == NULL || is_seen < 0)) {
-        PyErr_Clear();
-    }
-    Py_XDECREF(key);
-    return is_seen <= 0;
+    const AddressMap *passed = &((AddressSet *)trigger->subject)->map;
+    const void *key = passed->count == 0 ? NULL : relations_for(trigger, call);
+    return key == NULL || address_map_get(passed, key) == NULL;
 }
 
 static bool ends_before(const Trigger *trigger, const Call *call)

@@ -26,10 +26,13 @@ static inline const Armed *armed_for(Hook *hook, unsigned traits)
     return &pair[pair[0].key != key];
 }
 
+uint64_t calls_tested;
+
 uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet)
 {
     const void *signatures[CACHE_KEY_KINDS] = {NULL};
     uint64_t fired = 0;
+    calls_tested++;
     const Armed *armed = armed_for(hook, traits_of(call));
     *is_quiet = armed->is_quiet;
     for (uint64_t rest = armed->handlers; rest != 0; rest &= rest - 1) {

@@ -56,6 +56,9 @@ typedef struct {
 
 extern PyTypeObject HookType;
 
+/* Counts the calls of hook_fired, so that the triggers of one call can share their work. */
+extern uint64_t calls_tested;
+
 /* A bit for each handler that must see the call. This is all that a safe call pays. */
 uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet);
 
