@@ -179,3 +179,9 @@ def test_values_on_a_device_are_otherwise_not_read(options):
     simdev.build()
     ending = isolated(partial(run_on_device, BACKWARD_OFFSETS), options)
     assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
+
+
+def test_misaligned_operand_is_refused_without_repairs():
+    operand = torch.frombuffer(bytearray(64), dtype=torch.complex128, count=2, offset=3)
+    with safetensorops.guard(repair=False), pytest.raises(safetensorops.UnsafeOperationError, match="misaligned"):
+        operand * operand

@@ -31,9 +31,9 @@ def align_operands(call: Call, /) -> Followup | None:
         MISALIGNED_MEMORY.report(f"{_described(written)}, and is to be written")
         return None
     read = {id(tensor): tensor for tensor in call.reads if _is_misaligned(tensor)}
-    if not read:
+    if not read or MISALIGNED_MEMORY.goes_unrepaired(fault := _described(next(iter(read.values())))):
         return None
-    MISALIGNED_MEMORY.repaired(f"{_described(next(iter(read.values())))}, so a copy is read")
+    MISALIGNED_MEMORY.repaired(f"{fault}, so a copy is read")
     copies = {key: _aligned_copy(tensor) for key, tensor in read.items()}
     kwargs = {name: _replaced(value, copies) for name, value in call.kwargs.items()}
     return Followup(_replaced(call.args, copies), kwargs)

@@ -45,7 +45,7 @@ BF16_MATMUL = Rule(
 
 @FUNCTIONAL_RESIZE.before(*aten("resize_ resize_as_"))
 def hold_inner_tensor(input: Tensor) -> None:
-    if is_functional(input):
+    if is_functional(input) and not FUNCTIONAL_RESIZE.goes_unrepaired("the kernel will read the tensor that it frees"):
         _hooks.on_call_exit([inside_functional(input)].clear)
 
 
@@ -82,5 +82,7 @@ _pause = _OneDnnPause()
 )
 def avoid_onednn(call: Call, /) -> None:
     is_affected = (each.is_cpu and (each.dtype is torch.bfloat16 or is_cpu_autocast_on()) for each in call.tensors())
-    if any(is_affected) and _hooks.on_call_exit(partial(_pause.end, call)):
+    if not any(is_affected) or BF16_MATMUL.goes_unrepaired("oneDNN may be handed strides that no longer exist"):
+        return
+    if _hooks.on_call_exit(partial(_pause.end, call)):
         _pause.begin(call)
