@@ -30,8 +30,9 @@ def test_gate(monkeypatch, version, is_affected):
 
 def as_version(version, program, **expected):
     real, torch.__version__ = torch.__version__, version
+    reason, torch.__version__ = development_builds.unaffected(), real
+    development_builds.BF16_MATMUL.unneeded = development_builds.FUNCTIONAL_RESIZE.unneeded = lambda: reason
     safetensorops.install()
-    torch.__version__ = real
     program(**expected)
 
 
