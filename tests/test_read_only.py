@@ -31,6 +31,7 @@ WRITES = {
     "data": lambda x: x.data.mul_(2),
     "data assigned": lambda x: setattr(x, "data", x.data - 1),
     "set_": lambda x: x.set_(torch.zeros(4)),
+    **({"swapped": lambda x: torch._C._swap_tensor_impl(x, torch.zeros(4))} if torch.__version__ >= "2.3" else {}),
     "index": lambda x: x.__setitem__(torch.tensor([1]), 5),
     "out": lambda x: torch.zeros(4, out=x),
     "ops": lambda x: torch.ops.aten.add_.Scalar(x, 1),

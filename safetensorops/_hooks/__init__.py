@@ -62,7 +62,7 @@ class Plan:
             hook = [_compile_hook(self.resolve(key))] if at_once else []
             self.native.add(target.native, target.path, key, *hook)
         elif wrapped.can_patch(target):
-            self.wrapped.append((target, self.resolve(key)))
+            self.wrapped.append((target, _with_native_tests(self.resolve(key))))
 
 
 @dynamo.skipped_with_callees
@@ -90,6 +90,13 @@ def activate(plan: Plan | None) -> None:
         core.native.activate(plan and plan.native)
     _active[0] = plan
     wrapped.activate(plan.wrapped if plan else ())
+
+
+def _with_native_tests(hook: Hook) -> Hook:
+    """A wrapped callable is Python's, but its triggers can still be tried in C."""
+    if not backend().reads_layout:
+        return hook
+    return hook._replace(native_tests=tuple(_compile(handler.trigger).fires for handler in hook.handlers))
 
 
 def _compile_hook(hook: Hook) -> Any:

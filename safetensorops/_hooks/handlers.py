@@ -68,6 +68,8 @@ class Hook(NamedTuple):
     mutated: Selector = NOTHING
     sees_checks: bool = False
     """Whether it also fires for the calls that other handlers make."""
+    native_tests: tuple[Callable[[tuple[Any, ...], dict[str, Any]], bool], ...] = ()
+    """For a wrapped callable, the handlers' triggers as the native core tests them."""
 
 
 _NATIVE_KINDS = (

@@ -68,7 +68,7 @@ class Trigger:
         return Trigger(self.kind, first, second, self.low, self.high, self.subject, self.reads_tensors)
 
     def may_fire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """A coarser test in Python, for calls that are wrapped with wrapt."""
+        """A coarser test in Python, for want of the native core."""
         if self.kind == "any_of":
             return any(part.may_fire(args, kwargs) for part in self.parts)
         if self.kind == "all_of":

@@ -75,12 +75,14 @@ class _Patch:
 
     @dynamo.skipped_with_callees
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        fired = [handler for handler in self.hook.handlers if handler.trigger.may_fire(args, kwargs)]
+        hook = self.hook
+        tests = hook.native_tests or [handler.trigger.may_fire for handler in hook.handlers]
+        fired = [handler for handler, fires in zip(hook.handlers, tests, strict=True) if fires(args, kwargs)]
         # A torch function mode or a subclass repeats the user's call from inside the original.
         if not fired or operation_checked() is not None or _running.call == (self, *map(id, args)):
             return None
         call = _Call(self.target.path, args, kwargs)
-        call.begin(fired, self.hook.mutated)
+        call.begin(fired, hook.mutated)
         return call
 
 

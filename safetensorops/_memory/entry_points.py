@@ -22,6 +22,7 @@ SET_DATA = "torch.Tensor.data"
 STORAGE_RESIZE = "torch.UntypedStorage.resize_"
 STORAGE_NEW = "torch.UntypedStorage.new"
 SHARING = ("torch.UntypedStorage._share_fd_cpu_", "torch.UntypedStorage._share_filename_cpu_")
+SWAP = "torch._C._swap_tensor_impl"
 WRITE_RECORD = "torch._C.PyTorchFileWriter.write_record"
 """How torch.save reads a storage."""
 
@@ -57,13 +58,13 @@ class EntryPoint(NamedTuple):
 def _accesses_to(value: Any, kind: Kind, new_nbytes: int | None) -> Iterator[Access]:
     if (storage := storages.untyped(value)) is not None:
         yield Access(kind, storage, new_nbytes=new_nbytes)
-    for tensor in tensors_in(value.values() if isinstance(value, dict) else [value]):
+    for tensor in tensors_in([value]):
         if (storage := storage_of(tensor)) is not None:
             yield Access(kind, storage, tensor)
 
 
 def _if_shared_already(arguments: Mapping[str, Any]) -> Kind:
-    return READ | MOVE if storages.is_shared_host_memory(arguments["self"]) else _NONE
+    return MOVE if storages.is_shared_host_memory(arguments["self"]) else _NONE
 
 
 def _by_index(arguments: Mapping[str, Any]) -> Kind:
@@ -118,8 +119,14 @@ TABLE: dict[str, EntryPoint] = {
     _beneath_storage("_share_fd_cpu_"): _entry(_if_shared_already, self=READ | MOVE),
     _beneath_storage("_share_filename_cpu_"): _entry(_if_shared_already, self=READ | MOVE),
     WRITE_RECORD: _entry(self=_NONE, name=_NONE, data=READ),
-    "torch._C._save_parameters": _entry(parameters=READ),
     "torch.Generator.set_state": _entry(self=_NONE, new_state=READ),
+    "torch.Generator.__setstate__": _entry(self=_NONE, state=READ),
+    "torch._C._nested.nested_tensor": _entry(tensor_list=READ),
+    "torch._C._functorch.dump_tensor": _entry(tensor=READ),
+    **dict.fromkeys(
+        (f"torch._C._distributed_rpc._invoke_{kind}_python_udf" for kind in ("rpc", "remote")),
+        _entry(worker=_NONE, function=_NONE, tensors=READ),
+    ),
     f"{C10D}.GradBucket.set_buffer": _entry(self=_NONE, buffer=READ),
     f"{C10D}._broadcast_coalesced": _entry(
         _on_the_source, process_group=_NONE, tensors=READ | WRITE, buffer_size=_NONE, src=_NONE

@@ -309,3 +309,13 @@ def frozen_layers_are_trained_through():
         flat[:, 1:] += flat[:, :1]
         flat[torch.tensor([0]), torch.tensor([1])] = 0
     flat.zero_()
+
+
+@noticed("changed-while-saved", latent=True)
+def steps_while_safetensors_saves():
+    weights = torch.zeros(1 << 24)
+    with tempfile.TemporaryDirectory() as folder:
+        saver = threading.Thread(target=safetensors.torch.save_file, args=({"w": weights}, os.path.join(folder, "w")))
+        saver.start()
+        while saver.is_alive():
+            weights[:1].add_(1)

@@ -76,5 +76,11 @@ def check_repointing(self: Tensor) -> None:
             return
 
 
+@READ_ONLY.before(entry_points.SWAP, when=_leases.may_be_broken(ANY_ARGUMENT))
+def check_swap(first: Tensor, second: Tensor, /) -> None:
+    check_assignment(first, second)
+    check_assignment(second, first)
+
+
 def _view(tensor: Tensor) -> list[object]:
     return [(part.data_ptr(), part.shape, part.stride()) for part in parts.parts_of(tensor)]

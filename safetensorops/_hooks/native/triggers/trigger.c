@@ -126,6 +126,21 @@ static void trigger_dealloc(PyObject *self)
     Py_TYPE(self)->tp_free(self);
 }
 
+static PyObject *trigger_fires_on(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "fires takes a tuple and a dict");
+    }
+    Call call = call_from_tuple(NULL, args[0], args[1]);
+    return PyBool_FromLong(trigger_fires((Trigger *)self, &call));
+}
+
+static PyMethodDef trigger_methods[] = {
+    {"fires", (PyCFunction)(void (*)(void))trigger_fires_on, METH_FASTCALL,
+     "fires(args, kwargs), for a callable that is written in Python and so has no native hook."},
+    {NULL, NULL, 0, NULL},
+};
+
 PyTypeObject TriggerType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "safetensorops._hooks._core.Trigger",
@@ -134,4 +149,5 @@ PyTypeObject TriggerType = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = trigger_new,
     .tp_dealloc = trigger_dealloc,
+    .tp_methods = trigger_methods,
 };
