@@ -22,3 +22,13 @@ def length_of_array_being_saved() -> int:
     frame = frames.of_hooked_call()
     is_numpys = frame is not None and frame.f_code.co_name == "write_array"
     return getattr(frame.f_locals.get("array"), "nbytes", 0) if frame is not None and is_numpys else 0
+
+
+def start_of_array_being_saved() -> list[int]:
+    """Its address, if np.save is opening its file; otherwise nothing."""
+    frame = frames.of_hooked_call()
+    if frame is None or frame.f_code.co_name != "save" or not str(frame.f_globals.get("__name__")).startswith("numpy."):
+        return []
+    array = frame.f_locals.get("arr")
+    is_array = isinstance(array, frame.f_globals["np"].ndarray)
+    return [array.__array_interface__["data"][0]] if is_array and array.size else []  # type: ignore[union-attr]

@@ -103,7 +103,7 @@ def _drop(transfer: Transfer, _: object) -> None:
     if _by_handle.get(key := _open.get(transfer, 1)) is transfer:
         del _by_handle[key]
     transfer.handle = None
-    if transfer.future is None or transfer.future.done() or not context.policies().repair:
+    if transfer.future is None or transfer.future.done():
         end(transfer)
     for listener in on_dropped if transfer.name in ("send", "recv", "recv_any_source") else ():
         listener(transfer)

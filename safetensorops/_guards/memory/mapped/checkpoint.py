@@ -19,7 +19,7 @@ from safetensorops._guards.memory.mapped.owners import Owner
 from safetensorops._guards.memory.mapped.writers import Loss
 from safetensorops._hooks import audit
 from safetensorops._hooks.triggers import not_resizable
-from safetensorops._memory import pickling
+from safetensorops._memory import file_writers, pickling
 from safetensorops._memory.access import TOUCH, Access, Kind
 from safetensorops._memory.spans import Span, Spans
 from safetensorops._system import mappings
@@ -86,7 +86,7 @@ def _protect(loss: Loss) -> None:
         is_moved = bool(private) and MAPPED_CHECKPOINT.may_repair() and _move(private, loss)
         exposed = [part for _, part in hit if part.is_shared or not is_moved]
         if exposed and loss.is_truncation and _is_being_saved(exposed):
-            MAPPED_CHECKPOINT.report(f"tensors that are being saved are mapped from {loss.path!r}, and cannot be moved")
+            MAPPED_CHECKPOINT.report(f"what is being saved is mapped from {loss.path!r} itself, and cannot be moved")
         overwriting = _Overwriting(loss, causes.here(), threading.get_ident())
         for owner, part in hit:
             fate = _Fate.FOLLOWING if part.is_shared else _Fate.MOVED if is_moved else _Fate.LOST
@@ -125,7 +125,8 @@ def _without(mapping: Mapping, part: Mapping) -> tuple[Mapping | None, Mapping |
 
 
 def _is_being_saved(exposed: list[Mapping]) -> bool:
-    starts = (tensor.data_ptr() for tensor in pickling.tensors_being_saved() if tensor.numel())
+    starts = [tensor.data_ptr() for tensor in pickling.tensors_being_saved() if tensor.numel()]
+    starts += file_writers.start_of_array_being_saved()
     return any(part.start <= start < part.stop for start in starts for part in exposed)
 
 
