@@ -94,6 +94,11 @@ def weight_without_rows():
     layer(torch.ones(1))
 
 
+@refused("weight-norm-shapes")
+def empty_weight_without_a_gain_for_each_slice():
+    torch._weight_norm(torch.ones(5, 0, 3), torch.ones(1, 0, 3), 2)
+
+
 @lookalike("weight-norm-shapes")
 def weight_norm_along_every_dimension():
     for dim in (0, 1, 2, None):

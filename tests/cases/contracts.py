@@ -45,6 +45,11 @@ def evaluation_gradient_without_running_statistics():
     aten.native_batch_norm_backward(image, image, None, None, None, ones(3), ones(3), False, 1e-5, [True, False, False])
 
 
+@refused("operand-shapes")
+def distances_of_a_stack_without_columns():
+    aten._pdist_forward(ones(4, 5, 0), 2.0)
+
+
 @refused("operand-shapes", needs=HAS_FLASH)
 def flash_attention_with_a_smaller_batch_of_keys():
     keys = ones(1, 1, 4, 8)
@@ -172,6 +177,11 @@ def strides_for_no_components():
 
 
 # argument-range
+
+
+@refused("argument-range")
+def nnpack_convolution_without_a_stride():
+    torch._nnpack_spatial_convolution(ones(1, 1, 5, 5), ones(1, 1, 3, 3), None, [0, 0], [1, 0])
 
 
 @refused("argument-range")

@@ -35,7 +35,7 @@ def check_magnitudes(v: Tensor, g: Tensor, dim: int) -> Fault | None:
     slices = v.size(dim)
     if slices == 0 and v.is_cpu:
         return Fault(f"the weight {tuple(v.shape)} is empty along dim {dim}", "do not normalise an empty weight")
-    if g.numel() == slices or not v.numel():
+    if g.numel() == slices or not (v.numel() or (v.is_cpu and g.numel() < slices)):
         return None
     return Fault(
         f"the weight {tuple(v.shape)} has {slices} slices along dim {dim}, but weight_g is {tuple(g.shape)}",

@@ -53,7 +53,12 @@ contract(
 contract(" ".join(for_axes("conv{}d", "conv_transpose{}d")) + " convolution _convolution", check_window)
 contract("convolution_backward", check_window, shapes(input="N ...", grad_output="N ..."))
 contract("_convolution_double_backward", shapes(self="N _ ...", gO="N _ ..."))
-contract("_nnpack_spatial_convolution", shapes(input="_ _ _ _", weight="_ _ _ _"))
+contract(
+    "_nnpack_spatial_convolution",
+    shapes(input="_ _ _ _", weight="_ _ _ _"),
+    entries("padding stride", 2),
+    within("stride", 1),
+)
 contract("mkldnn_linear", shapes(weight="_ ..."), any_layout=True)
 contract(
     "mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight",

@@ -123,7 +123,8 @@ def _one_for_each_pair(self: Tensor, pdist: Tensor) -> Fault | None:
 
 
 contract("_cdist_backward", shapes(x1="... P M", x2="... R M", cdist="*B P R", grad="*B P R"), _batches_broadcast)
-contract("pdist _pdist_forward", check_points)
+contract("pdist", check_points)
+contract("_pdist_forward", check_points, shapes(self="_ _"))
 contract(
     "_pdist_backward",
     check_points,
