@@ -384,6 +384,15 @@ def test_program_that_clears_the_casts_itself():
     assert found_in(program) == []
 
 
+# skipped-first-step
+
+
+@pytest.mark.skipif(not cases.FUSES_ON_CPU, reason="this torch has no fused SGD on the CPU")
+def test_skipped_first_step_is_refused_without_repairs():
+    with pytest.raises(safetensorops.UnsafeOperationError, match="skipped-first-step"):
+        found_in(lambda: cases.scaled_steps([torch.inf]), repair=False)
+
+
 # The compiler
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.isolation import isolated, python
-from tests.workloads import distributed, fingerprint, libraries, single
+from tests.workloads import architectures, distributed, fingerprint, libraries, single
 
 TIERS = {"plain": None, "default": {}, "strict": {"strict": True}}
 
@@ -69,3 +69,16 @@ def test_fingerprint_tells_single_bits_apart():
 def test_torchs_own_samples_of_the_most_guarded_operations():
     ended = python("-m", "tests.opinfo", "--samples=6", "-k", "[pP]ool2d|^(resize_|resize_as_|to|add|div|cat)$")
     assert ended.returncode == 0, ended.stdout + ended.stderr
+
+
+def survey_architectures():
+    surveyed = list(architectures.survey())
+    assert sum(outcome is True for _, outcome, _ in surveyed) >= 100
+    assert [(name, str(finding)) for name, _, findings in surveyed for finding in findings] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not is_importable("transformers"), reason="needs transformers")
+def test_a_hundred_architectures_make_no_finding():
+    ending = isolated(survey_architectures, seconds=1800)
+    assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail

@@ -11,10 +11,19 @@ from torch import Tensor
 
 from safetensorops._compat import private
 from safetensorops._compat.switches import no_modes_with_grad
-from safetensorops._findings.interruptions import tolerating
+from safetensorops._findings.interruptions import is_interruption, tolerating
+from safetensorops._system import frames
 
 Node = Any
 RUN_BACKWARD = "torch._C._ImperativeEngine.run_backward"
+FUNCTION_ENTRY = "torch._C._are_functorch_transforms_active"
+"""What the `apply` of a custom Function calls before forward."""
+APPLY_CODE = getattr(torch.autograd.Function.apply, "__code__", None)
+SET_HOOKS = "torch.Tensor._backward_hooks"
+"""What a tensor's first `register_hook` sets."""
+
+_is_forward_ad_on = private.optional("torch._C._is_fwd_grad_enabled", lambda: False)
+_will_run = private.needed("torch._C._will_engine_execute_node")
 
 current_node: Callable[[], Node] = private.needed("torch._C._current_autograd_node")
 running_backward_pass: Callable[[], int] = private.optional("torch._C._current_graph_task_id", lambda: -1)
@@ -50,7 +59,11 @@ def roots(outputs: Any) -> list[Node]:
 
 
 def nodes_behind(outputs: Any) -> Iterator[Node]:
-    pending = roots(outputs)
+    return nodes_from(roots(outputs))
+
+
+def nodes_from(starts: list[Node]) -> Iterator[Node]:
+    pending = list(starts)
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -66,11 +79,13 @@ def _saved_names(kind: Any) -> tuple[str, ...]:
     return () if why_no_saved_tensors() else tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def saved_by(node: Node) -> list[Tensor]:
+def saved_by(node: Node, *, apart_from: tuple[str, ...] = ()) -> list[Tensor]:
     """What the node has saved for backward. No unpack hook is run, so packed tensors are left out."""
     found = []
     kind: Any = type(node)
     for name in _saved_names(kind):
+        if name.endswith(apart_from):
+            continue
         saved = None
         with tolerating(RuntimeError):  # an earlier backward has released them
             saved = getattr(node, name)
@@ -82,10 +97,51 @@ def saved_by(node: Node) -> list[Tensor]:
     return [value for value in found if isinstance(value, Tensor)]
 
 
-def before_nodes(
-    nodes: Iterable[Node], check: Callable[[Node], None], on_call_exit: Callable[[Callable[[], None]], object]
-) -> None:
-    """Call `check(node)` as backward reaches each node, until what is given to `on_call_exit` is called."""
+def is_custom(node: Node) -> bool:
+    """Whether it is the `ctx` of a custom Function."""
+    return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def needed_by(node: Node) -> list[Tensor]:
+    """The saved tensors that its backward reads, and those that a custom Function has made attributes of `ctx`."""
+    unread = ("_running_mean", "_running_var") if getattr(node, "_saved_training", False) else ()
+    kept = [each for each in vars(node).values() if isinstance(each, Tensor)] if is_custom(node) else []
+    return saved_by(node, apart_from=unread) + kept
+
+
+def sees_change_itself(node: Node) -> bool:
+    """Whether torch is about to raise its own error, for a saved tensor whose version has moved on."""
+    kind: Any = type(node)
+    try:
+        for name in _saved_names(kind):
+            getattr(node, "saved_tensors" if is_custom(node) else name.removeprefix("_raw"), None)
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
+        return True
+    return False
+
+
+def is_in_function() -> bool:
+    """Whether the forward of a custom Function may be running. That is where torch turns forward-mode AD off."""
+    return not _is_forward_ad_on()
+
+
+def inputs_of_function() -> tuple[Any, ...]:
+    """Those of the `apply` that makes the present call."""
+    frame = frames.of_hooked_call()
+    return () if frame is None else tuple(frame.f_locals.get("args", ()))
+
+
+def will_run(node: Node) -> bool:
+    """Whether the running backward needs this node."""
+    with tolerating(RuntimeError):  # it is a leaf whose gradient torch.autograd.grad is to return
+        return bool(_will_run(node))
+    return True
+
+
+def _removed_on_exit(on_call_exit: Callable[[Callable[[], None]], object]) -> list[Any]:
+    """A list for the handles of hooks."""
     current_node()  # if it is missing, that must show here, in a check, and not in the program's backward
     handles: list[Any] = []
 
@@ -94,7 +150,22 @@ def before_nodes(
             handle.remove()
 
     on_call_exit(remove)
-    handles.extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
+    return handles
+
+
+def after_nodes(
+    nodes: Iterable[Node], check: Callable[[Node, Any], None], on_call_exit: Callable[[Callable[[], None]], object]
+) -> None:
+    """As `before_nodes`, but call `check(node, gradients)` with what each node has computed."""
+    hooks = (node.register_hook(lambda gradients, _: check(current_node(), gradients)) for node in nodes)
+    _removed_on_exit(on_call_exit).extend(hooks)
+
+
+def before_nodes(
+    nodes: Iterable[Node], check: Callable[[Node], None], on_call_exit: Callable[[Callable[[], None]], object]
+) -> None:
+    """Call `check(node)` as backward reaches each node, until what is given to `on_call_exit` is called."""
+    _removed_on_exit(on_call_exit).extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
 
 
 def bump_versions(tensors: list[Tensor]) -> None:

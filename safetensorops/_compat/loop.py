@@ -116,6 +116,11 @@ def tensors_in_state(state: object) -> Iterator[Tensor]:
             yield from (each for each in entry.values() if isinstance(each, Tensor))
 
 
+def typed_constructors() -> tuple[type, ...]:
+    """torch.FloatTensor, torch.cuda.LongTensor and their like."""
+    return tuple(each for each in private.optional("torch._tensor_classes", ()) if not getattr(each, "is_sparse", True))
+
+
 def version_of(tensor: Tensor) -> int:
     """0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -10,7 +10,7 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from safetensorops._compat import loop
 from safetensorops._hooks.core import AddressSet, CodeLocation, native
@@ -66,6 +66,12 @@ class ClearedPlaces:
 
 
 place_key: Callable[[FrameType], int] = _from_core("place_key")
+
+
+def listen_to_legacy_constructors(callback: Callable[[Tensor], None] | None, cleared: ClearedPlaces) -> None:
+    """Show the results of `torch.Tensor(2, 3)`, `torch.FloatTensor(2, 3)` and the like to a callback, or to none."""
+    listener = () if callback is None else (callback, cleared.addresses, Size, loop.typed_constructors())
+    _from_core("listen_to_constructors")(*listener)
 
 
 # Owners. The first four never fire needlessly: a check cannot count references once the call has been handed to it.

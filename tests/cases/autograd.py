@@ -71,6 +71,41 @@ def input_buffer_rebound_before_backward():
     holds(p.grad, [1] * 4)
 
 
+@refused("replaced-values")
+def weights_clipped_through_data_before_backward():
+    p = threes()
+    loss = (p * p).sum()
+    p.data[1:].clamp_(-1, 1)
+    loss.backward()
+    holds(p.grad, [6] * 4)
+
+
+class Doubling(torch.autograd.Function):
+    """Its backward works in place."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2)
+
+
+@refused("shared-gradient")
+def residual_branch_scales_its_gradient_in_place():
+    p = threes()
+    ((p + Doubling.apply(p)) * 1).sum().backward()
+    holds(p.grad, [3] * 4)
+
+
+@lookalike("shared-gradient")
+def each_branch_has_a_part_of_the_gradient():
+    p = threes()
+    (torch.cat([p * 1, Doubling.apply(p)]) * 1).sum().backward()
+    holds(p.grad, [3] * 4)
+
+
 @refused("early-fused-step", needs=FUSES_ON_CPU and SHOWS_SAVED_TENSORS)
 def fused_step_before_backward():
     p = threes()

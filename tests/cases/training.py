@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from tests.cases import holds, lookalike, noticed, refused, repaired
+from tests.cases.autograd import FUSES_ON_CPU
 
 BATCH = torch.arange(8.0).view(2, 4) / 8
 TOKENS = torch.tensor([0, 3])
@@ -185,6 +186,29 @@ def fine_tuning_done_properly():
     model.load_state_dict(best)
     optimizer.load_state_dict(optimizer.state_dict())
     fit(model, optimizer, TOKENS)
+
+
+def scaled_steps(factors, *, fused=True, **options):
+    """The weight after a step with each factor of the loss. GradScaler skips those that are infinite."""
+    weight, scaler = nn.Parameter(torch.ones(600)), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = torch.optim.SGD([weight], lr=0.25, momentum=0.5, fused=fused, **options)
+    for factor in factors:
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return weight.detach()
+
+
+@repaired("skipped-first-step", needs=FUSES_ON_CPU)
+def gradients_overflow_at_the_first_scales():
+    factors = torch.inf, torch.inf, 1, 2
+    holds(scaled_steps(factors, dampening=0.5), scaled_steps(factors, dampening=0.5, fused=False))
+
+
+@lookalike("skipped-first-step", "unwritten-memory", needs=FUSES_ON_CPU)
+def gradients_overflow_later():
+    holds(scaled_steps((1, torch.inf, 2)), scaled_steps((1, torch.inf, 2), fused=False))
 
 
 @noticed("mutated-dataset")

@@ -42,6 +42,20 @@ def bias_that_the_checkpoint_lacks():
     holds(layer(torch.ones(4)), torch.ones(4))
 
 
+@noticed("unwritten-parameter")
+def gain_that_no_initialiser_covers():
+    layer = nn.Linear(2, 2)
+    layer.gain = nn.Parameter(torch.Tensor(600))
+    holds(layer.gain * 2, torch.zeros(600))
+
+
+@refused(STRICT)
+def rows_that_a_loop_has_skipped():
+    totals = torch.empty(3, 600)
+    totals[0], totals[2] = 1, 1
+    holds(totals.amin(0), torch.zeros(600))
+
+
 @refused(STRICT)
 def buffer_that_no_checkpoint_holds():
     holds(loaded(emptied()).rates[:4] * 2, [2, 4, 6, 8])
@@ -122,6 +136,9 @@ def operands_whose_values_are_ignored():
     holds(torch.add(ones, ones, out=torch.empty(2, 2)), ones * 2)
     holds(torch.empty(2).apply_(lambda _: 1), ones[0])
     holds(F.pad(torch.empty(2), (0, 1))[2:], [0])
+    holds(nn.grad.conv1d_input((1, 2, 2), ones.view(2, 2, 1), ones[None]), ones[None] * 2)
+    holds(nn.grad.conv1d_weight(ones[None], (2, 2, 1), ones[None]), ones.view(2, 2, 1) * 2)
+    holds(torch.ops.aten._adaptive_avg_pool2d_backward(ones[None], torch.empty(1, 2, 2)), ones[None])
 
 
 @lookalike(STRICT)

@@ -106,3 +106,18 @@ def shard_left_out(folder):
         reporting.forget()
 
     return _on_ranks(program, folder)
+
+
+def distributed_weight(is_initialised):
+    """As one rank of two. It is initialised with the very bytes that it holds, so that only a hook can tell."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    layer, mesh = torch.nn.Linear(4, 4, bias=False, device="meta"), init_device_mesh("cpu", (2,))
+    layer.weight = torch.nn.Parameter(distribute_tensor(layer.weight, mesh, [Shard(0)]))
+    weight = layer.to_empty(device="cpu").weight.detach()
+    if is_initialised:
+        weight.copy_(weight.clone())
+    weight.to_local() * 2

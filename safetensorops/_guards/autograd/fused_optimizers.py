@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from safetensorops import _hooks
-from safetensorops._checking import causes
 from safetensorops._checking.guards import Operator
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd
 from safetensorops._compat.tensors import is_dense, storage_of
-from safetensorops._hooks.triggers import held, nonempty
+from safetensorops._guards.autograd.needed_values import Moment, check_at_use
+from safetensorops._hooks.triggers import held, nonempty, watched
 from safetensorops._memory.geometry import Geometry
 from safetensorops._memory.watchlist import Watchlist
 
@@ -84,68 +82,53 @@ def _pair_up(left: Tensor, right: Tensor) -> bool:
 # early-fused-step
 
 
-class _Step(NamedTuple):
-    """Sequence numbers order nodes against a step only within the step's own thread."""
-
-    thread: threading.Thread
-    sequence_number: int
-    place: str | None
-
-
-class _Latest(threading.local):
-    sequence_number = 0
-
-
-_stepped: Watchlist[_Step] = Watchlist()  # by storage, because a graph often saves a view of a weight
-_latest = _Latest()
-
+_stepped: Watchlist[Moment] = Watchlist()  # by storage, because a graph often saves a view of a weight
 
 # A parameter is owned by its Python object and its accumulator. A third owner may be a graph that has saved it.
-@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=held("self", owners=2))
+_MAY_BE_SAVED = held("self", owners=2)
+
+
+@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=_MAY_BE_SAVED)
 def note_step(self: list[Tensor]) -> None:
     if not self or storage_of(self[0]) is None:
         return
     if EARLY_FUSED_STEP.refuses():
         autograd.bump_versions(list(self))
     if not autograd.why_no_saved_tensors():
-        _latest.sequence_number = autograd.next_sequence_number()
-        step = _Step(threading.current_thread(), _latest.sequence_number, causes.here())
+        step = Moment.now()
         for parameter in self:
             _stepped.put(parameter.untyped_storage(), step)
+
+
+@EARLY_FUSED_STEP.after(*map(Operator, _FUSED), when=watched(_stepped.addresses, "self") & ~_MAY_BE_SAVED)
+def forget_steps(self: list[Tensor]) -> None:
+    """No graph from before an earlier step is left."""
+    for storage in map(storage_of, self):
+        if storage is not None:
+            _stepped.discard(storage)
 
 
 @EARLY_FUSED_STEP.failed(autograd.RUN_BACKWARD, when=nonempty(_stepped.addresses))
 def explain_version_error(error: BaseException, _: Any, tensors: Any, /, *__: Any, **___: Any) -> None:
     if autograd.is_version_error(error):
         for node in autograd.nodes_behind(tensors):
-            _report(node, _outdated(node), detail=f" ({error})")
+            _report(threading.current_thread(), node, detail=f" ({error})")
 
 
 @EARLY_FUSED_STEP.before(autograd.RUN_BACKWARD, when=nonempty(_stepped.addresses))
-def check_old_loss(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
-    """Where no version may be bumped, the graph is walked, but only from a loss older than the step."""
-    is_old = any(autograd.sequence_number(root) < _latest.sequence_number for root in autograd.roots(tensors))
-    if is_old and not EARLY_FUSED_STEP.refuses():
-        outdated = {node: found for node in autograd.nodes_behind(tensors) if (found := list(_outdated(node)))}
-        check = EARLY_FUSED_STEP.as_callback(lambda node: _report(node, outdated.get(node, ())))
-        autograd.before_nodes(outdated, check, _hooks.on_call_exit)
+def watch_backward(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
+    """Where no version may be bumped, the graph is searched for what torch would have objected to."""
+    if not EARLY_FUSED_STEP.refuses():
+        latest = max((step.sequence_number for _, step in _stepped.items()), default=0)
+        older = (node for node in autograd.nodes_behind(tensors) if autograd.sequence_number(node) < latest)
+        check_at_use(EARLY_FUSED_STEP, older, _report)
 
 
-def _outdated(node: autograd.Node) -> Iterator[tuple[Tensor, _Step]]:
+def _report(caller: threading.Thread, node: autograd.Node, detail: str = "") -> None:
     for tensor in autograd.saved_by(node):
         storage = storage_of(tensor)
         step = None if storage is None else _stepped.get(storage)
-        if (
-            step is not None
-            and step.thread is threading.current_thread()
-            and step.sequence_number > autograd.sequence_number(node)
-        ):
-            yield tensor, step
-
-
-def _report(node: autograd.Node, outdated: Iterable[tuple[Tensor, _Step]], detail: str = "") -> None:
-    for tensor, step in outdated:
-        EARLY_FUSED_STEP.report(
-            f"{node.name()} needs a weight of size {tuple(tensor.shape)} that a fused step has since updated{detail}",
-            cause=step.place,
-        )
+        if step is not None and step.follows(node, caller) and step.surely_follows(node):
+            name, size = node.name(), tuple(tensor.shape)
+            message = f"{name} needs a weight of size {size} that a fused step has since updated{detail}"
+            EARLY_FUSED_STEP.report(message, cause=step.place)

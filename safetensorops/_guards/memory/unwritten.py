@@ -1,70 +1,39 @@
-"""Memory is used that nobody has written.
-
-Fresh storages are watched until they are first written or used. Hooks miss some writes, so on the host a stamp has the
-last word. A device would have to be waited for, so there whatever could lead to an unseen write ends the watch.
-"""
+"""Memory is used that nobody has written."""
 
 from __future__ import annotations
 
-import threading
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 from safetensorops._checking import causes
 from safetensorops._checking.guards import EVERY_OPERATOR, aten
+from safetensorops._checking.modules import Census
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
-from safetensorops._compat.switches import torch_function_disabled
-from safetensorops._compat.tensors import storage_of
+from safetensorops._compat.loop import version_of
+from safetensorops._compat.switches import no_modes_no_grad, torch_function_disabled
+from safetensorops._compat.tensors import base_of, storage_of
 from safetensorops._findings import places
-from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.memory.stamps import Stamp, stamp_for
-from safetensorops._hooks import AddressSet
-from safetensorops._hooks.triggers import nonempty, on_device, watched
-from safetensorops._memory import entry_points
-from safetensorops._memory.watchlist import Watchlist
+from safetensorops._guards.memory import fresh_storages
+from safetensorops._guards.memory.fresh_storages import FRESH_STORAGES, WATCHED, Maker, Note, Origin
+from safetensorops._hooks.training import storage_key
+from safetensorops._hooks.triggers import watched
+from safetensorops._memory.geometry import is_in_memory
+from safetensorops._memory.regions import Region
 from safetensorops._operators import fresh_memory
 from safetensorops._operators.call import Call, tensors_in
 
-
-@dataclass
-class _Origin:
-    """Shared by a storage and its copies."""
-
-    moment: causes.CodeLocation
-    name: str | None = None
-    """Of the parameter or buffer, if to_empty() has made it."""
-    is_told: bool = False
-
-
-class _Note(NamedTuple):
-    origin: _Origin
-    stamp: Stamp | None
-    """None on a device."""
-
-
-_fresh: Watchlist[_Note] = Watchlist()
-_emptying = AddressSet()
-"""For each thread that is inside to_empty(), the storages that it has made."""
-
-
-def _forget_devices(_: bool) -> None:
-    """Writes go unseen while the guards are off."""
-    for address, note in _fresh.items():
-        if note.stamp is None:
-            _fresh.addresses.discard(address)
-
-
 UNWRITTEN_PARAMETER = Rule(
     "unwritten-parameter",
-    summary="A parameter or buffer is used that nothing has written since to_empty() or skip_init.",
-    explanation="to_empty() gives a module memory without values. A layer that the checkpoint lacks, a buffer that is "
-    "not persistent, or a weight whose tie it has broken, then computes with whatever lay there. People do time "
-    "models with such weights, so this makes a finding and never raises.",
+    summary="A parameter or buffer is used that was made without values, and that nothing has written.",
+    explanation="torch.empty, torch.Tensor(n, m), to_empty() and loaders such as from_pretrained give a module memory "
+    "without values. A weight that no initialiser covers, a layer or a row that the checkpoint lacks, or a buffer that "
+    "is not persistent, then computes with whatever lay there. People do time models with such weights, so this makes "
+    "a finding and never raises.",
     remedy="load or initialise it first; load_state_dict() skips buffers that are not persistent",
-    on_switch=_forget_devices,
+    needs=(FRESH_STORAGES,),
 )
 
 UNWRITTEN_MEMORY = Rule(
@@ -74,8 +43,12 @@ UNWRITTEN_MEMORY = Rule(
     "that only want a shape or a timing get away with it, so this is a strict rule.",
     remedy="write it first, or start from torch.zeros",
     strict=True,
-    on_switch=_forget_devices,
+    needs=(FRESH_STORAGES,),
 )
+
+_MOST_READS = 16
+"""Of the written part of a tensor. After so many, the rest is taken for padding."""
+_MOST_ROWS = 256
 
 
 @UNWRITTEN_MEMORY.after(*aten(fresh_memory.NEWER_FACTORIES), raw_args=True)
@@ -83,174 +56,130 @@ UNWRITTEN_MEMORY = Rule(
 def watch_result(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     with torch_function_disabled():
         # On a device, extensions fill such tensors all the time, and nothing could confirm that they had not.
-        if (tensor := _made_by(args, kwargs, result)) is not None and tensor.is_cpu:
-            _watch(tensor)
+        tensor = fresh_storages.made_by(args, kwargs, result) if getattr(result, "is_cpu", False) else None
+        if tensor is not None and tensor.untyped_storage() not in WATCHED:
+            fresh_storages.watch(tensor, Origin(Maker.OTHER, causes.now()))
 
 
-# Memory is stamped where it is made, not when to_empty() ends: by then a module's own _apply may have filled it.
-@UNWRITTEN_PARAMETER.after(*aten("empty_like"), when=nonempty(_emptying))
-@UNWRITTEN_MEMORY.after(*aten("empty_like"), when=nonempty(_emptying))
-def watch_emptied(call: Call, result: Any, /) -> None:
-    made = _emptying.get(threading.get_ident())
-    if made is not None and (tensor := _made_by(call.args, call.kwargs, result)) is not None:
-        _watch(tensor)
-        made.append(tensor.untyped_storage())
-
-
-@UNWRITTEN_PARAMETER.before("torch.nn.Module.to_empty")
-@UNWRITTEN_MEMORY.before("torch.nn.Module.to_empty")
-def name_emptied(module: nn.Module, /, *_: Any, **__: Any) -> Followup | None:
-    thread = threading.get_ident()
-    if _emptying.get(thread) is not None:
-        return None
-    made: list[UntypedStorage] = []
-
-    def finish(_: object) -> None:
-        _emptying.discard(thread)
-        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-            found = _find(fresh_memory.local_part(tensor))
-            if found is not None and (origin := found[1].origin).name is None:
-                origin.name = f"{type(module).__name__}.{name}"
-        for storage in made:
-            if (note := _fresh.get(storage)) is not None and note.origin.name is None:
-                _fresh.discard(storage)
-
-    _emptying[thread] = made
-    return Followup(after=finish, failed=finish)
-
-
-def _made_by(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Tensor | None:
-    if not isinstance(result, Tensor) or kwargs.get("out") is not None or not fresh_memory.is_left_undefined():
-        return None
-    model = args[0] if args else kwargs.get("input")
-    if isinstance(model, Tensor) and fresh_memory.local_part(model) is None:
-        return None
-    tensor = fresh_memory.local_part(result)
-    storage = storage_of(tensor)
-    return tensor if storage is not None and storage.nbytes() > 0 else None
-
-
-def _watch(tensor: Tensor) -> None:
-    storage, stamp = tensor.untyped_storage(), None
-    if _fresh.get(storage) is not None:
-        return
-    if tensor.is_cpu:
-        if (stamp := stamp_for(tensor, storage)) is None:
-            return
-        stamp.put_on(storage)
-    _fresh.put(storage, _Note(_Origin(causes.now()), stamp))
-
-
-@UNWRITTEN_PARAMETER.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), raw_args=True)
-@UNWRITTEN_MEMORY.before(*aten(fresh_memory.FILLERS), when=watched(_fresh.addresses, "self"), raw_args=True)
-def note_filling(args: tuple[Any, ...], kwargs: dict[str, Any], _: None) -> None:
-    with torch_function_disabled():
-        _release(args[0] if args else kwargs.get("input", kwargs.get("self")))
-
-
-@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(_fresh.addresses), cache_by_signature=True)
+@UNWRITTEN_PARAMETER.before(EVERY_OPERATOR, when=watched(WATCHED.addresses), cache_by_signature=True)
 def check_parameters(call: Call, /) -> Any:
     return PASS_UNCACHED if UNWRITTEN_MEMORY.is_on() and not _only_fills(call) else check_use(call)
 
 
-@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(_fresh.addresses), cache_by_signature=True)
+@UNWRITTEN_MEMORY.before(EVERY_OPERATOR, when=watched(WATCHED.addresses), cache_by_signature=True)
 def check_use(call: Call, /) -> Any:
     if _only_fills(call):
-        return None  # remembered, so that note_filling alone runs from now on
-    followup = None
-    if fresh_memory.only_carries(call.operator, call.arguments):
-        followup = _follow_copy(call)
-    else:
+        return None  # remembered, so that the tracker alone runs from now on
+    if not fresh_memory.only_carries(call.operator, call.arguments):
         _report_use(call)
-    for tensor in call.writes:
-        _release(tensor)
-    return followup or PASS_UNCACHED
+    elif (source := _unwritten_source(call)) is not None:
+        return Followup(after=partial(_watch_copy, source))
+    return PASS_UNCACHED
 
 
 def _only_fills(call: Call) -> bool:
-    return call.operator.removeprefix("aten::") in fresh_memory.FILLERS.split() and len(call.tensors()) == 1
+    return fresh_memory.is_filler(call.operator) and len(call.tensors()) == 1
 
 
-_POINTER_LEAVES = (*entry_points.POINTER_USERS, *entry_points.DLPACK_EXPORTS)
-_IS_UNSTAMPED = watched(_fresh.addresses, "owner") & on_device("owner")
+def _unwritten_source(call: Call) -> Note | None:
+    name = call.operator.removeprefix("aten::")
+    source = call["src"] if name == "copy_" else call["self"] if name in fresh_memory.CASTS.split() else None
+    note = fresh_storages.note_if_unchanged(source) if isinstance(source, Tensor) else None
+    return None if note is None or note.written else note
 
 
-@UNWRITTEN_PARAMETER.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED)
-@UNWRITTEN_MEMORY.before(*_POINTER_LEAVES, when=_IS_UNSTAMPED)
-def lose_track(owner: Any, /, *_: Any, **__: Any) -> None:
-    storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
-    if storage is not None and storage.device.type != "cpu":
-        _fresh.discard(storage)
+def _watch_copy(source: Note, copy: Any) -> None:
+    """A cast of an empty module is as empty as the module was."""
+    storage = storage_of(copy)
+    if storage is None or storage in WATCHED or not (copy.numel() and fresh_storages.is_whole(copy)):
+        return
+    if copy.is_cpu or source.origin.maker is not Maker.OTHER:
+        fresh_storages.watch(copy, source.origin, max(source.version, version_of(copy)))
 
 
 def _report_use(call: Call) -> None:
-    ignored = tensors_in([fresh_memory.ignored_operand(call.operator, call.arguments)])
-    used = [tensor for tensor in call.reads if _find(tensor) and not any(tensor is each for each in ignored)]
-    if not used or fresh_memory.is_being_printed():
+    ignored = tensors_in(fresh_memory.ignored_operands(call.operator, call.arguments))
+    used = [each for each in call.reads if fresh_storages.note_of(each) and not any(each is it for it in ignored)]
+    if not used or fresh_memory.is_used_only_for_show():
         return
-    origins = [note.origin for each in used if (note := _note_if_unwritten(each)) and _is_sure(call, each, note)]
-    if origins:
-        names = dict.fromkeys(origin.name for origin in origins if origin.name is not None)
-        message = f"nothing has written {' or '.join(names) or 'an operand'} since it was made empty"
-        cause = places.format_location(*origins[0].moment)
-        if UNWRITTEN_MEMORY.is_on():
-            UNWRITTEN_MEMORY.report(message, cause=cause, remedy=UNWRITTEN_PARAMETER.remedy if names else None)
-        else:
-            UNWRITTEN_PARAMETER.notice(message, cause=cause)
-    for origin in origins:
-        origin.is_told = True
-    for tensor in used:
-        _release(tensor)
+    notes = [(each, note) for each in used if (note := fresh_storages.note_if_unchanged(each)) is not None]
+    suspects = [(tensor, note) for tensor, note in notes if _reads_unwritten_part(call, tensor, note)]
+    _name_members(suspects)
+    if faults := [note for _, note in suspects if _is_sure(call, note)]:
+        _tell(faults)
+    for tensor, note in notes:
+        note.reads_seen += 1
+        if not note.written or note.reads_seen == _MOST_READS or any(note is each for _, each in suspects):
+            fresh_storages.release(tensor.untyped_storage())
 
 
-def _is_sure(call: Call, tensor: Tensor, note: _Note) -> bool:
-    """A parameter is loaded whole. Other memory may be an extension's scratch, or have been filled unseen in part."""
-    if note.origin.name is not None:
+def _tell(faults: list[Note]) -> None:
+    names = dict.fromkeys(
+        f"a part of {note.origin.name or 'an operand'}" if note.written else note.origin.name or "an operand"
+        for note in faults
+    )
+    message = f"nothing has written {' or '.join(names)} since it was made empty"
+    cause = places.format_location(*faults[0].origin.location)
+    if UNWRITTEN_MEMORY.is_on():
+        is_member = any(note.origin.name for note in faults)
+        UNWRITTEN_MEMORY.report(message, cause=cause, remedy=UNWRITTEN_PARAMETER.remedy if is_member else None)
+    else:
+        UNWRITTEN_PARAMETER.notice(message, cause=cause)
+    for note in faults:
+        fresh_storages.convict(note.origin)
+
+
+def _reads_unwritten_part(call: Call, tensor: Tensor, note: Note) -> bool:
+    if not note.written:
         return True
-    if note.stamp is None or not UNWRITTEN_MEMORY.is_on() or not call.operator.startswith("aten::"):
+    if call.operator == "aten::embedding" and tensor is call["weight"]:
+        return any(_is_unwritten(row, note) for row in _rows_looked_up(tensor, call["indices"]))
+    if call.is_selective or call.writes:  # an optimizer updates the padding of a table too, and nobody minds
         return False
-    picks_elements = call.is_selective and not call.writes
-    return note.stamp.is_whole or (note.stamp.reaches(tensor) and not picks_elements)
+    return fresh_storages.is_whole(tensor) or _is_unwritten(Region.of(tensor), note)
 
 
-def _follow_copy(call: Call) -> Followup | None:
-    """A cast of an empty module is as empty as the module was."""
-    name = call.operator.removeprefix("aten::")
-    source = call["src"] if name == "copy_" else call["self"] if name in fresh_memory.CASTS.split() else None
-    if not isinstance(source, Tensor) or (note := _note_if_unwritten(source)) is None:
-        return None
+def _is_unwritten(region: Region, note: Note) -> bool:
+    return all(region.overlaps_if_known(each) is False for each in note.written)
+
+
+def _rows_looked_up(table: Tensor, indices: Any) -> list[Region]:
+    """The first and the last few, since rows are added at the ends. None on a device, which is never waited for."""
+    if not (is_in_memory(indices) and indices.is_cpu and table.dim() == 2) or indices.is_floating_point():
+        return []
+    with no_modes_no_grad():
+        rows = indices.unique().tolist()
+        return [Region.of(table[row]) for row in rows[:_MOST_ROWS] + rows[-_MOST_ROWS:] if 0 <= row < len(table)]
+
+
+def _name_members(suspects: list[tuple[Tensor, Note]]) -> None:
+    """Find out which of the tensors that a constructor or a loader has made have become parameters or buffers."""
+    unnamed = {
+        storage_key(tensor): (tensor, note.origin)
+        for tensor, note in suspects
+        if note.origin.maker is Maker.MODEL_CODE and note.origin.name is None
+    }
+    if not unnamed:
+        return
+    census = Census()
+    for module, name, member in chain(census.parameters(), census.buffers()):
+        if (found := unnamed.pop(storage_key(fresh_memory.local_part(member)), None)) is not None:
+            found[1].name, found[1].is_parameter = census.name_of(module, name), isinstance(member, nn.Parameter)
+    for tensor, origin in unnamed.values():
+        if isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter):
+            origin.name, origin.is_parameter = f"a Parameter of size {tuple(tensor.shape)}", True
+        else:
+            fresh_storages.acquit(origin)
+
+
+def _is_sure(call: Call, note: Note) -> bool:
+    """What is no parameter may be a cache that is read under a mask, or the scratch memory of an extension."""
     origin = note.origin
-
-    def watch_copy(copy: Any) -> None:
-        storage = storage_of(copy)
-        if storage is None or _fresh.get(storage) is not None:
-            return
-        if not copy.is_cpu:
-            if origin.name is not None:
-                _fresh.put(storage, _Note(origin, None))
-        elif (stamp := stamp_for(copy, storage)) is not None and stamp.is_on(storage):
-            _fresh.put(storage, _Note(origin, stamp))
-
-    return Followup(after=watch_copy)
-
-
-def _note_if_unwritten(tensor: Tensor) -> _Note | None:
-    if (found := _find(tensor)) is None:
-        return None
-    storage, (origin, stamp) = found
-    with tolerating(RuntimeError):  # the storage has been marked as freed
-        is_intact = not fresh_memory.has_been_versioned(tensor) if stamp is None else stamp.is_on(storage)
-        if is_intact and not origin.is_told:
-            return found[1]
-    _fresh.discard(storage)
-    return None
-
-
-def _find(tensor: Any) -> tuple[UntypedStorage, _Note] | None:
-    storage = storage_of(tensor)
-    return None if storage is None or (note := _fresh.get(storage)) is None else (storage, note)
-
-
-def _release(tensor: Any) -> None:
-    if (storage := storage_of(tensor)) is not None:
-        _fresh.discard(storage)
+    if origin.is_parameter:
+        return True
+    if note.written:
+        return UNWRITTEN_MEMORY.is_on() and origin.name is None and call.operator in fresh_memory.REDUCTIONS
+    if origin.maker is Maker.TO_EMPTY or not call.operator.startswith("aten::"):
+        return origin.maker is Maker.TO_EMPTY
+    is_on_host = note.state[1] is not None
+    return origin.name is not None or (UNWRITTEN_MEMORY.is_on() and is_on_host)

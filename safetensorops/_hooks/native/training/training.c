@@ -1,6 +1,7 @@
 #include "training.h"
 
 #include "callers.h"
+#include "constructors.h"
 #include "history.h"
 #include "steps.h"
 #include "temporaries.h"
@@ -55,7 +56,8 @@ static PyMethodDef functions[] = {
 
 int training_add_to(PyObject *module)
 {
-    PyMethodDef *tables[] = {functions, caller_functions, history_functions, step_functions, temporary_functions};
+    PyMethodDef *tables[] = {functions, caller_functions, constructor_functions,
+                             history_functions, step_functions, temporary_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) < 0) {
             return -1;
