@@ -17,7 +17,7 @@ from safetensorops import _hooks
 from safetensorops._compat import streams
 from safetensorops._compat.backends import Traits
 from safetensorops._findings import reporting
-from safetensorops._guards.devices import homes, stream_order, tracking
+from safetensorops._guards.devices import order_tracking, stream_order, tracking
 from safetensorops._guards.devices.ledger import LEDGER, book
 from safetensorops._guards.devices.ledger.records import SIDES
 from safetensorops._runtime import engine
@@ -310,8 +310,8 @@ def test_native_core_enters_a_repeated_copy_as_python_did():
         with mock.patch.object(tracking, "span_of", wraps=tracking.span_of) as in_python:
             for _ in range(2):
                 destination.copy_(source, non_blocking=True)
-        (lane,) = LEDGER.lanes.values()
-        assert lane.entries[-1] == lane.entries[-2] and in_python.call_count == 2
+        (queue,) = LEDGER.queues.values()
+        assert queue.entries[-1]._replace(tick=0) == queue.entries[-2]._replace(tick=0) and in_python.call_count == 2
 
 
 @native
@@ -321,14 +321,14 @@ def test_copy_that_only_resembles_an_earlier_one_is_judged_afresh():
     safetensorops.install()
     source = pinned()
     source.to(device(), torch.float32, True, False)
-    (lane,) = LEDGER.lanes.values()
+    (queue,) = LEDGER.queues.values()
     source.to(device(), torch.float64, True, False)  # cast on the host
     host().to(device(), torch.float32, True, False)  # staged
     source.to("sim:1", torch.float32, True, False)
     with torch.Stream(device()):
         source.to(device(), torch.float32, True, False)
     source.to(device(), torch.float32, False, True)  # blocking
-    assert lane.count == 1 and len(LEDGER.lanes) == 3
+    assert queue.count == 1 and len(LEDGER.queues) == 3
 
 
 # Streams
@@ -336,14 +336,17 @@ def test_copy_that_only_resembles_an_earlier_one_is_judged_afresh():
 
 @native
 @on_simulated_device
-def test_job_that_computes_on_a_side_stream_is_soon_left_alone_and_stays_safe():
-    safetensorops.install()
-    with (side := torch.Stream(device())):
-        result = on_device()
-        for _ in range(homes.WATCHED_CALLS):
-            result = result * 1
-        assert not homes.HOMES.watched_threads
+def test_kernels_of_a_job_with_one_stream_are_not_logged_until_it_has_two():
+    with mock.patch.object(order_tracking, "LOGGED_ON_ONE_STREAM", 100):
+        safetensorops.install()
+    result = on_device()
+    assert order_tracking.STREAMS.logging
+    for _ in range(100):
         result = result * 1
+    assert not order_tracking.STREAMS.logging
+    with (side := torch.Stream(device())):
+        for _ in range(200):
+            result = on_device() * 1
     side.synchronize()
     fetched = fetch(result)
     del result
@@ -508,11 +511,11 @@ with safetensorops.guard():
 
 
 @simdev.needed
-@pytest.mark.parametrize(("ending", "status", "output"), [("", 0, "0 0\n"), ("raise KeyError", 1, "10 0\n")])
-def test_exit_waits_for_copies_unless_the_program_has_failed(ending, status, output):
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise KeyError", 1), ("raise SystemExit(1)", 1)])
+def test_exit_waits_for_no_copy_and_frees_none_of_their_memory(ending, status):
     simdev.build()
     done = script(EXIT + ending, cwd=ROOT)
-    assert (done.returncode, done.stdout) == (status, output), done.stderr
+    assert (done.returncode, done.stdout) == (status, "10 0\n"), done.stderr
     assert ending or not done.stderr
 
 

@@ -16,6 +16,9 @@ class Traits:
 
     stages_pageable_uploads: bool = False
     blocks_pageable_downloads: bool = False
+    """As a rule. CUDA's documentation says only that it may, so the stream is asked whether it did."""
+    scatters_on_host: bool = False
+    """A destination that no single memcpy can fill is filled from a temporary, before the call returns."""
     delays_pinned_reuse: bool = False
     """Its copies tell torch's pinned allocator not to reuse a block before they have run."""
     gathers_on_host: bool = False
@@ -33,15 +36,19 @@ class Traits:
             return True
         return self.stages_pageable_uploads and non_blocking and not is_pinned(source)
 
-    def fills_at_once(self, destination: Tensor) -> bool:
-        """Whether a download has finished when the call returns, whatever its flag says."""
-        return self.blocks_pageable_downloads and not is_pinned(destination)
+    def fills_at_once(self, source: Tensor, destination: Tensor) -> bool:
+        """Whether a download is sure to have finished when the call returns, whatever its flag says."""
+        is_one_block = destination.is_contiguous() or _is_one_block(
+            destination, source, source.dtype != destination.dtype
+        )
+        return self.scatters_on_host and not is_one_block
 
 
 TRAITS = {
     "cuda": Traits(
         stages_pageable_uploads=True,
         blocks_pageable_downloads=True,
+        scatters_on_host=True,
         delays_pinned_reuse=True,
         gathers_on_host=True,
         casts_blocking_on_host=True,

@@ -18,5 +18,14 @@ STARTUPS = (
 
 
 def has_any_started() -> bool:
+    return has_any_with_streams_started() or bool(torch.backends.mps.is_built())
+
+
+def has_any_with_streams_started() -> bool:
+    """Whether one other than MPS, which has a single stream, has started."""
     is_started = (getattr(torch, kind).is_initialized() for kind in _LAZY if hasattr(torch, kind))
-    return any(is_started) or torch.backends.mps.is_built() or _name_of_extension() != _UNNAMED
+    return any(is_started) or _name_of_extension() != _UNNAMED
+
+
+def is_built_for_cuda_or_xpu() -> bool:
+    return bool(torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensorops._hooks.core import native
@@ -18,50 +17,55 @@ class Side(NamedTuple):
     is_written: bool
 
 
-Span = tuple[Side, int, int, int, tuple[tuple[int, int], ...]]
-"""Memory that is used: how, the address of its storage, and then its start, length and axes, as in a Region.
-
-On the host it starts at an offset in the storage. On a device it starts at an address, since the allocator may hand
-the memory to another storage while the work is still queued.
-"""
-
-Entry = tuple[Span | None, Span | None, Any, Any, CodeType | None, int]
-"""Queued work: its spans on the host and on the device, the host storage or a weak reference to it, a tensor to keep
-alive, and the user's code and instruction. Every copy makes one, and a tuple costs a fifth of what an object would.
-"""
-
-
-class Recipe(NamedTuple):
+class CachedCopyPlan(NamedTuple):
     """How to enter any further copy between the host and a device that is like one which Python has judged.
 
     Alike are dense copies that agree in their stream, flags, devices, types, dtypes, contiguity and host allocator.
     """
 
     queue: Queue
-    current_stream: Callable[[], object]
-    stream: object
+    stream_token: Callable[[], object]
+    token: object
+    """What that function returns while the plan's stream is the current one."""
     host_side: Side
     device_side: Side
     is_held: bool
+    keep: Callable[[Any], Any]
+    """Given the host storage, it returns what the entry keeps of it; or None, if Python must see this copy."""
     weight: int
     """To which the length of the copy is added."""
-    share: Callable[[Any], None] | None
+    follow_up: Callable[[Any], None] | None
     """Called with the tensor on the device."""
     when_full: Callable[[], None]
 
 
 class Exemption(NamedTuple):
-    """Or that such a copy, on any stream, needs no entry."""
+    """The verdict that copies of one kind need no entry, on any stream."""
 
     unless: Callable[[Any], bool]
     """Called with the tensor on the host."""
+
+
+class EventCalls(NamedTuple):
+    """The functions with which the native core uses a stream's events. None of them runs any Python."""
+
+    record: Callable[[Any, Any], None]
+    query: Callable[[Any], bool]
+    is_capturing: Callable[[], bool]
+    current_device: Callable[[], int] | None
+    """If given, events are used only while it returns `device`."""
+    device: int
+    stream: object
+    pool: list[Any]
 
 
 class Queue:
     """The entries of one stream. Each has a position, counted from the first that there ever was."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[Any] = []
+        self.events: list[Any] = []
+        self.event_calls: EventCalls | None = None
         self.released = 0
         """The position of the first of the entries."""
         self.room = 0
@@ -72,16 +76,16 @@ class Queue:
     def count(self) -> int:
         return self.released + len(self.entries)
 
-    def enter(self, entry: Entry, weight: int, nbytes: int) -> bool:
+    def enter(self, entry: Any, weight: int, nbytes: int) -> bool:
         """Whether the room is used up. `nbytes` count only if no other entry has the host storage."""
-        added = nbytes if entry[0] is not None and entry[0][1] not in entry[0][0].counts else 0
+        added = nbytes if entry.host is not None and entry.host.storage not in entry.host.side.counts else 0
         _tally(entry, 1)  # first, and last on release: if that is interrupted, a trigger merely fires needlessly
         self.entries.append(entry)
         self.held += added
         self.room -= weight + added
         return self.room <= 0
 
-    def release(self, end: int) -> list[Entry]:
+    def release(self, end: int) -> list[Any]:
         """Take out the entries before a position."""
         gone = self.entries[: max(end - self.released, 0)]
         self.entries[: len(gone)], self.released = (), self.released + len(gone)
@@ -90,8 +94,8 @@ class Queue:
         return gone
 
 
-def _tally(entry: Entry, change: int) -> None:
-    for side, address, *_ in filter(None, entry[:2]):
+def _tally(entry: Any, change: int) -> None:
+    for side, address, _ in filter(None, (entry.host, entry.device)):
         if count := (side.counts.get(address) or 0) + change:
             side.counts[address] = count
         else:
@@ -99,15 +103,38 @@ def _tally(entry: Entry, change: int) -> None:
 
 
 class CopyMemo:
-    """Remembers recipes. It is made with the getters of torch's that it needs in order to follow one."""
+    """The cache of plans. It is made with the getters of torch's, and the types of record, that following one needs."""
 
-    def __init__(self, is_observed: Callable[[], bool], storage_of: Callable[..., Any], base_of: Callable[..., Any]):
+    def __init__(
+        self,
+        is_observed: Callable[[], bool],
+        storage_of: Callable[..., Any],
+        base_of: Callable[..., Any],
+        *entry_span_and_region: type,
+    ):
         pass
 
+    def serve(
+        self,
+        acquire: Callable[..., bool],
+        release: Callable[[], None],
+        queues: dict[Any, Any],
+        obstacles: tuple[Sized, ...],
+        most_entries: int,
+        most_held: int,
+        recorded_event: type,
+        /,
+    ) -> None:
+        """Let the core handle a ledger's events, under its lock, within limits and while the obstacles are empty."""
+
     def track(self, handler: Callable[..., Any], *ending: Any) -> Any:
-        """Follow a recipe for the copy that has just been queued, or else ask the handler, which may return one."""
+        """Follow a plan for the copy that has just been queued, or else ask the handler, which may return one."""
         answer = handler(*ending)
-        return None if isinstance(answer, (Recipe, Exemption)) else answer
+        return None if isinstance(answer, (CachedCopyPlan, Exemption)) else answer
+
+    def release(self, handler: Callable[..., Any], *arguments: Any) -> Any:
+        """Release all entries if a single event shows them to have finished, or else ask the handler."""
+        return handler(*arguments)
 
     def forget(self) -> None:
         pass

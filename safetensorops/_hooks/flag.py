@@ -11,5 +11,8 @@ class Flag:
         self._members = AddressSet()
         self.when_set = nonempty(self._members)
 
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
     def set(self, is_set: bool) -> None:
         (self._members.add if is_set else self._members.discard)(id(self))

@@ -23,6 +23,18 @@ SIZED_BY_VALUES = _qualified(
 )
 """Each of these waits for the current stream, if an operand is on a device."""
 
+MAY_WAIT = _qualified(
+    "aten",
+    """
+    as_tensor new_tensor cholesky ctc_loss histc index index_put index_put_ _index_put_impl_ inverse isin
+    linalg_cholesky linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_ldl_factor linalg_lstsq
+    linalg_lu_factor linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_solve linalg_svd linalg_svdvals
+    masked_scatter masked_scatter_ matrix_exp mode nanquantile one_hot pinverse quantile svd tensor_split _unique
+    to_sparse to_sparse_csr coalesce _linalg_check_errors
+    """,
+)
+"""These may, to check a result, to learn a size or to send a list."""
+
 COLLECTIVES = (
     *collectives.OPERATORS,
     *_qualified(
@@ -36,11 +48,4 @@ COLLECTIVES = (
 BARRIER = "torch._C._distributed_c10d.ProcessGroup.barrier"
 
 STORAGE_COPY = "torch.UntypedStorage.copy_"
-STORAGE_READS = (
-    *(f"torch._C.StorageBase.{name}" for name in ("__getitem__", "_write_file")),
-    "torch._C.PyTorchFileWriter.write_record",
-)
-STORAGE_WRITES = tuple(f"torch._C.StorageBase.{name}" for name in ("fill_", "_byteswap", "_set_from_file"))
-STORAGE_MOVES = tuple(
-    f"torch._C.StorageBase.{name}" for name in ("_share_fd_cpu_", "_share_filename_cpu_", "_resize_with_addr_")
-)
+"""The one callable without a schema that takes non_blocking."""

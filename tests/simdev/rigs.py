@@ -1,16 +1,20 @@
 """What a case needs of a device, so that the same program runs on the simulated one and on real ones.
 
-A rig is named after a kind of device. "sim-as-cuda" and its like rehearse a real rig on the simulated device.
+A rig is named after a kind of device. "standin" is the rig for CUDA on the stand-in for its runtime, and
+"sim-as-xpu" and its like rehearse a real rig on the simulated device.
 """
 
+import ctypes
+import importlib
 import mmap
-import os
 import weakref
 from contextlib import contextmanager
 
 import torch
 
+from tests import standin
 from tests.simdev import device as sim
+from tests.standin import runtime
 
 N = 256
 REAL = ("cuda", "xpu", "mps")
@@ -21,7 +25,7 @@ _SLOTS = 256
 
 
 def is_present(kind):
-    return hasattr(torch, "accelerator") and getattr(torch, kind).is_available()
+    return hasattr(torch, "accelerator") and not standin.IS_LOADED and getattr(torch, kind).is_available()
 
 
 class Simulated:
@@ -39,6 +43,9 @@ class Simulated:
 
     resizable = host
 
+    def filled(self, value):
+        return resident(value)
+
     def is_behind(self):
         return sim.pending() > 0
 
@@ -54,14 +61,19 @@ class Real:
     """A long kernel holds a stream back. Whatever might wait for the device is done before the first."""
 
     def __init__(self, kind, device=None):
-        os.environ["CUDA_MODULE_LOADING"] = "EAGER"  # loading a kernel on its first use may wait for the others
         self.kind, self.can_pin, self.device = kind, kind != "mps", device or torch.device(kind, 0)
         self._stalls, self._freed = {}, []
-        self._slots = list(torch.empty(_SLOTS, N, pin_memory=self.can_pin).numpy())
+        self._slots = list(torch.empty(_SLOTS, N, pin_memory=self.can_pin))
         self._registered, self._neighbours = self._register_some() if kind == "cuda" else ([], [])
         cached = [torch.empty(N, pin_memory=self.can_pin) for _ in range(2 * _SLOTS)]
         cached += [torch.zeros(N, device=self.device) for _ in range(2 * _SLOTS)]
+        self._filled = {value: torch.full((N,), value).to(self.device) for value in (0.0, 1.0, 7.0)}
+        self._load_kernels()
         torch.accelerator.synchronize()
+
+    def filled(self, value):
+        """A tensor that the current stream has yet to fill."""
+        return self._filled[value].clone()
 
     def hold_back(self):
         stream = torch.accelerator.current_stream()
@@ -72,11 +84,10 @@ class Real:
 
     def host(self, value):
         """A slot of an arena that stays mapped, so that a copy which comes too late shows and does no harm."""
-        slot = self._slots.pop()
-        slot.fill(value)
-        loan = slot.view()
-        weakref.finalize(loan, lambda: (slot.fill(_FREED), self._freed.append(slot)))
-        return torch.from_numpy(loan)
+        slot = self._slots.pop().fill_(value)
+        loan, poison = (ctypes.c_float * N).from_address(slot.data_ptr()), (ctypes.c_float * N)(*[_FREED] * N)
+        weakref.finalize(loan, lambda: (ctypes.memmove(slot.data_ptr(), poison, 4 * N), self._freed.append(slot)))
+        return torch.frombuffer(loan, dtype=torch.float32)
 
     def resizable(self, value):
         return self._registered.pop().fill_(value) if self._registered else torch.full((N,), value)
@@ -91,6 +102,13 @@ class Real:
 
     def reserved_bytes(self):
         return torch.mps.driver_allocated_memory() if self.kind == "mps" else torch.accelerator.max_memory_reserved()
+
+    def _load_kernels(self):
+        """CUDA loads a kernel at its first use, which may wait for the others."""
+        ones = self._filled[1.0]
+        _ = ones * 1, ones + 1, torch.cat([ones[:8], ones]), ones.int(), ones[::2].clone(), ones.nonzero()
+        if self.kind == "cuda" and self.device.type == "cuda":
+            torch.cuda._sleep(1)
 
     def _launch_long_kernel(self):
         if self.kind == "cuda":
@@ -112,6 +130,17 @@ class Real:
 
     def _register(self, tensor):
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+
+
+class StandIn(Real):
+    def __init__(self):
+        runtime.start()
+        super().__init__("cuda")
+
+    def catch_up(self):
+        runtime.catch_up()
+        super().catch_up()
+        assert runtime.state().illegal_calls == 0, "a call of the runtime was illegal"
 
 
 class Rehearsal(Real):
@@ -140,8 +169,14 @@ current = None
 def using(name):
     global current
     kind = name.removeprefix("sim-as-")
-    current = Simulated() if name == "sim" else Real(kind) if name == kind else Rehearsal(kind)
+    simulations = {"sim": Simulated, "standin": StandIn}
+    current = simulations[name]() if name in simulations else Real(kind) if name == kind else Rehearsal(kind)
     yield
+
+
+def numpy():
+    """A machine that is lent for its GPU may lack NumPy, so the cases import it only as they run."""
+    return importlib.import_module("numpy")
 
 
 def device():
@@ -166,7 +201,7 @@ def resident(value=7.0):
 
 
 def on_device(value=7.0):
-    tensor = resident(value) if current.kind == "sim" else torch.full((N,), value, device=stream().device)
+    tensor = current.filled(value)
     hold_back()
     return tensor
 
@@ -202,6 +237,7 @@ def did_not_wait():
 
 def settle(*tensors, value=7.0):
     """Let the device catch up, then check that these tensors hold the value."""
+    torch.empty(0)  # a free in flight is reported at the program's next operation
     current.catch_up()
     for tensor in tensors:
         assert (tensor.cpu() == value).all(), f"the values begin {tensor.cpu().flatten()[:2].tolist()}"

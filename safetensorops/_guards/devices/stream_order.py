@@ -8,36 +8,39 @@ from typing import Any
 from safetensorops._checking import causes
 from safetensorops._checking.guards import EVERY_OPERATOR, Order
 from safetensorops._checking.rule import Followup, Rule
-from safetensorops._compat import autograd, streams
-from safetensorops._compat.streams import Backend, Event, Stream, backend_of, key_of
-from safetensorops._compat.tensors import is_real, storage_of
+from safetensorops._compat import streams
+from safetensorops._compat.streams import Backend, backend_of
+from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.devices.accesses import COLLECTIVES, CONVERSIONS, COPIES, Access, accesses, touches_part
-from safetensorops._guards.devices.clocks import CLOCKS
-from safetensorops._guards.devices.homes import HOMES, LIKE_FACTORIES, MAY_ALLOCATE, MODELLED_ON_DEVICE, new_memory
-from safetensorops._guards.devices.ledger import BUSY, LEDGER, UNTIL_IDLE, arriving, in_flight
+from safetensorops._guards.devices import clocks
+from safetensorops._guards.devices.allocations import (
+    LIKE_FACTORIES,
+    MAY_ALLOCATE,
+    MODELLED_ON_DEVICE,
+    allocation_stream,
+    new_memory,
+)
+from safetensorops._guards.devices.clocks import Point, timeline_of
+from safetensorops._guards.devices.ledger import LEDGER, arriving, in_flight
 from safetensorops._guards.devices.ledger.book import BATCH_BYTES
 from safetensorops._guards.devices.ledger.records import (
     COPIED_FROM,
     COPIED_TO,
     KERNEL_READS,
     KERNEL_WRITES,
+    Entry,
     Use,
     span_of,
 )
+from safetensorops._guards.devices.operands import CONVERSIONS, COPIES, Operand, operands_of, touches_part
+from safetensorops._guards.devices.order_tracking import STREAM_ORDER, STREAMS, SWITCHED, advance, join
 from safetensorops._hooks.flag import Flag
-from safetensorops._hooks.handlers import Outcome
-from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, on_device, watched_on_device
+from safetensorops._hooks.kernel_log import next_tick
+from safetensorops._hooks.triggers import READ, WRITTEN, on_device, watched_on_device
 from safetensorops._operators import transfers
-from safetensorops._operators.call import Call, tensors_in
+from safetensorops._operators.call import Call
 
 _WAIT = "call wait_stream on the stream that comes second, or wait_event with an event recorded after the first's work"
-
-
-def _doubt_all(_: bool = True) -> None:
-    """Whatever is in flight may have been ordered while we did not look."""
-    CLOCKS.doubt(list(LEDGER.lanes))
-
 
 UNORDERED_COPY = Rule(
     "unordered-copy",
@@ -46,97 +49,20 @@ UNORDERED_COPY = Rule(
     "hands the model memory that the batch has not reached, and an offloader saves a tensor that has since been "
     "overwritten. The guard makes the stream wait for that copy on the device; the host does not wait.",
     remedy=_WAIT,
-    on_switch=_doubt_all,
+    needs=(STREAM_ORDER,),
 )
 
 UNORDERED_KERNEL = Rule(
     "unordered-kernel",
     summary="A stream uses memory that a kernel on another stream has yet to write or read.",
-    explanation="A download that does not wait for the stream which computes its source saves stale values. And "
+    explanation="A kernel that does not wait for the stream which computes its operand reads stale values. And "
     "memory that is freed while another stream still reads it is handed out again by its own. The guard follows "
     "every operator on a device, makes the later stream wait, and calls `record_stream` for memory that a stream "
     "other than its own uses.",
     remedy=_WAIT,
     strict=True,
+    needs=(STREAM_ORDER,),
 )
-
-_SWITCHED = nonempty(HOMES.switched)
-
-
-# The order that the program makes. A call that is noted before it fails costs a repair, never a false finding.
-
-
-def _key_or_current(stream: Stream | None) -> streams.StreamKey | None:
-    stream = streams.current_stream() if stream is None else stream
-    return key_of(stream) if hasattr(stream, "stream_id") else None
-
-
-@UNORDERED_COPY.before(*streams.EVENT_RECORDS, when=BUSY, **UNTIL_IDLE)
-def note_record(event: Event, /, stream: Stream | None = None) -> None:
-    if (key := _key_or_current(stream)) is not None:
-        CLOCKS.record(event, key)
-
-
-@UNORDERED_COPY.after(streams.RECORD_EVENT, when=BUSY, **UNTIL_IDLE)
-def note_record_event(recorded: Event, stream: Stream, /, *_: Any, **__: Any) -> None:
-    note_record(recorded, stream)
-
-
-@UNORDERED_COPY.before(*streams.EVENT_WAITS, when=BUSY, **UNTIL_IDLE)
-def note_wait(event: Event, /, stream: Stream | None = None) -> None:
-    if (key := _key_or_current(stream)) is not None:
-        CLOCKS.wait_event(key, event)
-
-
-@UNORDERED_COPY.before(streams.WAIT_EVENT, when=BUSY, **UNTIL_IDLE)
-def note_wait_event(stream: Stream, event: Event, /) -> None:
-    note_wait(event, stream)
-
-
-@UNORDERED_COPY.before(streams.WAIT_STREAM, when=BUSY, **UNTIL_IDLE)
-def note_wait_stream(stream: Stream, other: Stream, /) -> None:
-    if (key := _key_or_current(other)) is not None:
-        CLOCKS.advance(key_of(stream), CLOCKS.of(key))
-
-
-@UNORDERED_COPY.after(*CONVERSIONS, when=_SWITCHED & BUSY & on_device("self"), outcome=Outcome.NOT_SELF, **UNTIL_IDLE)
-@UNORDERED_COPY.after(*COPIES, when=_SWITCHED & BUSY & on_device("self") & on_device("src"), **UNTIL_IDLE)
-def note_copy_between_devices(call: Call, result: Any, /) -> None:
-    tensors = tensors_in([call["self"], call.arguments.get("src"), result])
-    _join({backend_of(tensor.device) for tensor in tensors if is_real(tensor)})
-
-
-def _join(backends: set[Backend | None]) -> None:
-    """Torch orders a copy between devices with the current streams of both."""
-    keys = [key_of(backend.current_stream()) for backend in backends if backend is not None]
-    for key, other in itertools.permutations(keys, 2):
-        CLOCKS.advance(key, CLOCKS.of(other))
-
-
-# The order that torch may make in C++
-
-
-@UNORDERED_COPY.before(*streams.SWITCHES, when=~_SWITCHED & BUSY, **UNTIL_IDLE)
-def note_first_switch(*_: Any, **__: Any) -> None:
-    _doubt_all()
-
-
-@UNORDERED_COPY.after(*streams.SWITCHES, **UNTIL_IDLE)
-def note_switch(*_: Any, **__: Any) -> None:
-    if (key := _key_or_current(None)) is not None:
-        CLOCKS.note_switch(key)
-
-
-@UNORDERED_COPY.before(*COLLECTIVES, transfers.BARRIER, when=_SWITCHED & BUSY, **UNTIL_IDLE)
-def note_collective(*_: Any, **__: Any) -> None:
-    """Its own stream follows this one, and whoever waits for it, or for a later collective, follows that."""
-    CLOCKS.doubt(filter(None, [_key_or_current(None)]))
-
-
-@UNORDERED_COPY.before(autograd.RUN_BACKWARD, when=_SWITCHED & BUSY, **UNTIL_IDLE)
-@UNORDERED_COPY.after(autograd.RUN_BACKWARD, when=_SWITCHED, **UNTIL_IDLE)
-def note_backward(*_: Any, **__: Any) -> None:
-    CLOCKS.doubt_for_backward()
 
 
 # unordered-copy
@@ -145,27 +71,37 @@ _COPIED = watched_on_device(COPIED_TO.counts) | watched_on_device(COPIED_FROM.co
 _polls_due = itertools.cycle([False] * 7 + [True])
 
 
-@UNORDERED_COPY.before(EVERY_OPERATOR, when=_SWITCHED & _COPIED, order=Order.FIRST)
+@UNORDERED_COPY.before(EVERY_OPERATOR, when=SWITCHED & _COPIED, order=Order.FIRST)
 def order_after_copies(call: Call, /) -> None:
-    if not CLOCKS.current_streams_follow_all():
-        _order(UNORDERED_COPY, call, accesses(call))
+    if not _current_streams_follow_all():
+        _order(UNORDERED_COPY, call, operands_of(call))
     if next(_polls_due):
         LEDGER.release_finished()  # so that a correct program's tensors soon stop coming here
 
 
-@UNORDERED_COPY.before(*CONVERSIONS, *COPIES, when=arriving(READ) | (_SWITCHED & in_flight(WRITTEN) & on_device()))
+@UNORDERED_COPY.before(*CONVERSIONS, *COPIES, when=arriving(READ) | (SWITCHED & in_flight(WRITTEN) & on_device()))
 def order_copies_through_host(call: Call, /) -> None:
-    _order(UNORDERED_COPY, call, [access for access in accesses(call) if access.tensor.is_cpu])
+    _order(UNORDERED_COPY, call, [access for access in operands_of(call) if access.tensor.is_cpu])
 
 
-def _order(rule: Rule, call: Call, touched: list[Access]) -> None:
+def _current_streams_follow_all() -> bool:
+    """A quick test that no work is in flight which the current stream of its device may overtake."""
+    for queue in list(LEDGER.queues.values()):
+        for last in queue.entries[-1:]:
+            current = timeline_of(queue.backend.current_stream())
+            if current is not queue.timeline and current.follows.get(queue.timeline, 0) <= last.tick:
+                return False
+    return True
+
+
+def _order(rule: Rule, call: Call, touched: list[Operand]) -> None:
     if LEDGER.captures:
         return
     backends, wholly = {access.backend for access in touched if access.backend}, touches_part(call)
     if call.operator in (*transfers.CONVERSIONS, *transfers.COPIES):
-        _join({backend_of(access.tensor.device) for access in touched})
+        join({backend_of(access.tensor.device) for access in touched})
     for backend in backends:
-        clock = CLOCKS.of(key_of(backend.current_stream()))
+        clock = timeline_of(backend.current_stream()).now().sure
         uses = [
             use
             for tensor, is_written, its_backend in touched
@@ -186,23 +122,28 @@ def _make_wait(rule: Rule, backend: Backend, uses: list[Use]) -> None:
     if streams.is_capturing(stream):
         return
     # A stream that is idle while the work is still pending cannot be waiting for it, whatever we have not seen.
-    key, is_idle = key_of(stream), LEDGER.may_ask() and backend.is_idle(stream)
+    timeline, is_idle = timeline_of(stream), LEDGER.may_ask() and backend.is_idle(stream)
     last, proven = LEDGER.unfinished(uses)
     if streams.is_in_backward():
-        CLOCKS.doubt_for_backward()
-    fault = next((use for use in proven if is_idle or not CLOCKS.is_doubtful(use, key)), None)
-    CLOCKS.advance(key, {use.lane: LEDGER.queue_wait(use, backend) for use in last})
-    if fault is not None:
-        rule.repaired(
-            f"{_name(stream)} was about to use {fault.region.nbytes} bytes that "
-            f"{'a kernel' if _is_kernel(fault) else 'a copy'} on {_name(fault.lane.stream)} had yet to "
-            f"{'write' if fault.side.is_written else 'read'}; it was made to wait",
-            cause=fault.place,
-        )
+        clocks.doubt_for_backward()
+    fault = next((use for use in proven if is_idle or not _may_follow(timeline, use)), None)
+    if rule.may_repair():
+        clock = {use.queue.timeline: LEDGER.queue_wait(use, backend) for use in last}
+        advance(timeline, Point(clock, clock))
+    if fault is None:
+        return
+    message = (
+        f"{timeline} was about to use {fault.region.nbytes} bytes that {'a kernel' if _is_kernel(fault) else 'a copy'} "
+        f"on {fault.queue.timeline} had yet to {'write' if fault.side.is_written else 'read'}"
+    )
+    if rule.may_repair():
+        rule.repaired(f"{message}; it was made to wait", cause=fault.place)
+    else:
+        rule.report(message, cause=fault.place)
 
 
-def _name(stream: Stream) -> str:
-    return f"{f'stream {stream.stream_id}' if stream.stream_id else 'the default stream'} of {stream.device}"
+def _may_follow(timeline: clocks.StreamTimeline, use: Use) -> bool:
+    return clocks.are_foreign(timeline, use.queue.timeline) or use.entry.tick < use.queue.timeline.doubted
 
 
 # unordered-kernel
@@ -216,7 +157,8 @@ _resting = Flag()
 
 @UNORDERED_KERNEL.before(*streams.SWITCHES, when=_resting.when_set)
 def catch_up_with_kernels(*_: Any, **__: Any) -> None:
-    if (stream := streams.current_stream()) is not None and LEDGER.may_ask() and not streams.is_capturing(stream):
+    stream = streams.current_stream() if UNORDERED_KERNEL.may_repair() else None
+    if stream is not None and LEDGER.may_ask() and not streams.is_capturing(stream):
         with tolerating(RuntimeError):
             stream.synchronize()
     _resting.set(False)
@@ -225,28 +167,36 @@ def catch_up_with_kernels(*_: Any, **__: Any) -> None:
 @UNORDERED_KERNEL.before(EVERY_OPERATOR, when=~_resting.when_set & MAY_ALLOCATE, order=Order.FIRST)
 @UNORDERED_KERNEL.before(*LIKE_FACTORIES, when=~_resting.when_set & MODELLED_ON_DEVICE)
 def follow_kernel(call: Call, /) -> Followup | None:
-    if not HOMES.switched and next(_calls) >= FOLLOWED_ON_ONE_STREAM:
+    if not STREAMS.switched and next(_calls) >= FOLLOWED_ON_ONE_STREAM:
         _resting.set(True)
     if LEDGER.captures:
         return None
-    touched, find_new = accesses(call), new_memory(call.tensors())
+    touched, find_new = operands_of(call), new_memory(call.tensors())
     _order(UNORDERED_KERNEL, call, touched)
     on_devices = [each for each in touched if not each.tensor.is_cpu and storage_of(each.tensor) is not None]
-    for tensor, _, backend in on_devices:
-        if backend is not None and HOMES.may_matter(stream := backend.current_stream()):
-            HOMES.share(stream, tensor)
     if "empty" in call.operator or any(each.tensor.is_cpu and each.backend for each in touched):
         return None  # no kernel runs; or it is a copy, which either has blocked or is tracked as one
+    if STREAMS.switched and UNORDERED_KERNEL.may_repair():
+        _record_streams(on_devices)
 
     def enter(result: Any) -> None:
-        made = [Access(tensor, True, backend_of(tensor.device)) for tensor in find_new(result)]
+        made = [Operand(tensor, True, backend_of(tensor.device)) for tensor in find_new(result)]
         if made or any(each.is_written for each in on_devices):
             _enter(made if touches_part(call) else on_devices + made)
 
     return Followup(after=enter)
 
 
-def _enter(touched: list[Access]) -> None:
+def _record_streams(operands: list[Operand]) -> None:
+    """Another library's stream is left out: it may be gone when the tensor dies and the allocator uses it."""
+    for tensor, _, backend in operands:
+        if backend is not None:
+            timeline = timeline_of(stream := backend.current_stream())
+            if timeline is not allocation_stream(tensor) and not (timeline.is_external or streams.is_capturing(stream)):
+                streams.record_stream(tensor, stream)
+
+
+def _enter(touched: list[Operand]) -> None:
     place = causes.now()
     for backend in {access.backend for access in touched if access.backend}:
         spans = [
@@ -254,5 +204,6 @@ def _enter(touched: list[Access]) -> None:
             for tensor, is_written, its_backend in touched
             if its_backend is backend and tensor.numel()
         ]
-        if spans and not streams.is_capturing(stream := backend.current_stream()):
-            LEDGER.add([(None, span, None, None, *place) for span in spans], BATCH_BYTES, 0, backend, stream)
+        if spans:
+            tick = next_tick()
+            LEDGER.add([Entry(None, span, None, None, tick, *place) for span in spans], BATCH_BYTES, 0, backend)

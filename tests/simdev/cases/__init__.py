@@ -23,6 +23,13 @@ class Case(NamedTuple):
     """Its rule runs without the native core, but cannot see this."""
     strict_waits: bool = False
     """It is correct, but the strict rule makes it wait."""
+    needs_kernels: bool = False
+    """Its values come from kernels, which the stand-in does not run."""
+    needs_numpy: bool = False
+    is_only_prevented: bool = False
+    """Its repair is a precaution, and without repairs the fault cannot be told from a correct program."""
+    needs_repairs: bool = False
+    """It is correct only because memory is held, as when a source is a temporary."""
 
     @property
     def family(self):
@@ -32,22 +39,29 @@ class Case(NamedTuple):
         return f"{self.family}.{self.function.__name__}"
 
     def is_for(self, rig):
-        return rig.removeprefix("sim-as-") in self.on.split()
+        if rig == "standin":
+            return self.is_for("cuda") and not self.needs_kernels
+        return rig.removeprefix("sim-as-") in self.on.split() and not (rig == "sim-as-cuda" and self.is_for("standin"))
 
-    def run(self, options, rig=None):
+    def run(self, options, rig):
         """In a child process, after `install(**options)` unless options is None."""
-        return run_on(rig or self.simulation, self.function, options)
+        return run_on(rig, self.function, options)
 
     @property
-    def simulation(self):
-        return "sim" if self.is_for("sim") else f"sim-as-{self.on.split()[0]}"
+    def simulations(self):
+        """The stand-in where it can run the case. The simulated device takes the rest, and whatever is held only on a
+        backend that, unlike CUDA, protects nothing."""
+        rigs = ["standin"] if self.is_for("standin") else []
+        if self.is_for("sim") and (not rigs or self.rules[0] in ("freed-in-flight", "moved-in-flight")):
+            rigs.append("sim")
+        return rigs or [f"sim-as-{self.on.split()[0]}"]
 
 
 def run_on(rig, function, options=None):
-    if rig not in rigs.REAL:
+    if rig.startswith("sim"):
         build()
     # A driver maps far more than it uses.
-    return isolated(function, options, around=partial(rigs.using, rig), caps_memory=rig not in rigs.REAL)
+    return isolated(function, options, around=partial(rigs.using, rig), caps_memory=rig.startswith("sim"))
 
 
 _cases = []
@@ -63,6 +77,9 @@ def _declare(kind, *rules, **options):
 
 repaired = partial(_declare, "repaired")
 """`@repaired(rule)`: it fails an assert on plain torch, and under the rule it runs to its end."""
+
+noticed = partial(_declare, "noticed")
+"""`@noticed(rule)`: it fails an assert with the guards too, but the rule makes a finding."""
 
 lookalike = partial(_declare, "lookalike")
 """`@lookalike(*rules)`: a correct program, which must neither wait nor be reported."""

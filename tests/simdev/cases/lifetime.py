@@ -2,14 +2,14 @@
 
 import weakref
 
-import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safetensorops._guards.devices.device_memory import HOLDS
 from tests.simdev import device as sim
 from tests.simdev.cases import lookalike, repaired
-from tests.simdev.rigs import N, device, did_not_wait, fetch, host, on_device, pinned, resizable, send, settle
+from tests.simdev.rigs import N, device, did_not_wait, fetch, host, numpy, on_device, pinned, resizable, send, settle
 
 FREED, MOVED = "freed-in-flight", "moved-in-flight"
 
@@ -66,10 +66,10 @@ def source_is_a_strided_view():
     settle(send(host().view(16, 16).t()[::2]))
 
 
-@repaired(FREED, on="sim mps")
+@repaired(FREED, on="sim mps", needs_numpy=True)
 def source_is_borrowed_from_numpy():
     on_device()
-    settle(send(torch.from_numpy(np.full(N, 7, "float32"))))
+    settle(send(torch.from_numpy(numpy().full(N, 7, "float32"))))
 
 
 @repaired(FREED)
@@ -181,7 +181,7 @@ def memory_unregistered_by_a_finalizer():
     settle(sent)
 
 
-@repaired(FREED, on="sim")
+@repaired(FREED, on="sim cuda", needs_numpy=True)
 def pinned_slice_seen_through_numpy():
     sent = send(torch.from_numpy(pinned().numpy()[8:]))
     torch.zeros(N, pin_memory=True)
@@ -379,7 +379,7 @@ def copies_on_the_stream_that_owns_the_memory():
     for _ in range(3):
         second.copy_(first, non_blocking=True)
         second.copy_(pinned(), non_blocking=True)
-    assert sim.state.shares == 0
+    assert sim.state.shares == 0 and not HOLDS.addresses
     side.synchronize()
 
 

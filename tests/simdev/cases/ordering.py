@@ -4,14 +4,13 @@ import copy
 import io
 import pickle
 
-import numpy as np
 import torch
 
 from tests.simdev import device as sim
 from tests.simdev.cases import lookalike, repaired
 from tests.simdev.rigs import N, device, did_not_wait, fetch, hold_back, host, on_device, pinned, send, settle
 
-EARLY, OVERWRITTEN, EXPORTED = "early-read", "overwritten-in-flight", "exported-in-flight"
+EARLY, OVERWRITTEN = "early-read", "overwritten-in-flight"
 
 
 def arriving():
@@ -19,7 +18,8 @@ def arriving():
 
 
 def arrived(values):
-    assert np.all(np.asarray(values) == 7), "it was read before the data arrived"
+    items = values if isinstance(values, list) else [values]
+    assert all((torch.as_tensor(item) == 7).all() for item in items), "it was read before the data arrived"
 
 
 def reloaded(tensor, **options):
@@ -126,7 +126,7 @@ def custom_operator(schema, kernel):
     return library, getattr(torch.ops.simdev, name)
 
 
-@repaired(EARLY)
+@repaired(EARLY, needs_numpy=True)
 def read_by_a_custom_operator():
     _library, duplicate = custom_operator("duplicate(Tensor x) -> Tensor", lambda x: torch.from_numpy(x.numpy().copy()))
     arrived(duplicate(arriving()))
@@ -207,7 +207,7 @@ def source_written_through_torch_ops():
     refilled(lambda source: torch.ops.aten.neg.out(torch.ones(N), out=source))
 
 
-@repaired(OVERWRITTEN)
+@repaired(OVERWRITTEN, needs_numpy=True)
 def source_written_by_a_custom_operator():
     _library, wipe = custom_operator("wipe(Tensor(a!) x) -> ()", lambda x: x.numpy().fill(0))
     refilled(wipe)
@@ -219,7 +219,7 @@ def source_written_by_a_collective():
     refilled(lambda source: torch.distributed.all_gather([source], torch.zeros(N)))
 
 
-@repaired(OVERWRITTEN, on="sim cuda")
+@repaired(OVERWRITTEN, on="sim cuda", needs_kernels=True)
 def source_of_a_cast_refilled():
     source = pinned()
     sent = source.to(device(), torch.int32, non_blocking=True)
@@ -242,43 +242,6 @@ def write_to_a_destination_is_lost():
     settle(destination.fill_(7))
 
 
-@repaired(EXPORTED)
-def read_through_numpy():
-    arrived(arriving().numpy().copy())
-    arrived(np.array(arriving()))
-
-
-@repaired(EXPORTED)
-def read_through_dlpack():
-    arrived(torch.from_dlpack(arriving()).tolist())
-
-
-@repaired(EXPORTED)
-def source_written_through_a_new_array():
-    refilled(lambda source: source.numpy().fill(0))
-
-
-@repaired(EXPORTED, is_silent=True)
-def source_written_through_an_earlier_array():
-    source = pinned()
-    array, destinations = source.numpy(), [on_device(0.0), on_device(0.0)]
-    sent = send(source)
-    destinations[0].copy_(source, non_blocking=True)
-    torch._foreach_copy_(destinations[1:], [source], non_blocking=True)
-    array.fill(0)
-    did_not_wait()
-    settle(sent, *destinations)
-
-
-@repaired(EXPORTED, on="sim mps", is_silent=True)
-def borrowed_source_refilled():
-    array = np.full(N, 7, "float32")
-    on_device()
-    sent = send(torch.from_numpy(array))
-    array.fill(0)
-    settle(sent)
-
-
 @lookalike(EARLY)
 def metadata_and_views_of_a_result():
     fetched = arriving()
@@ -289,7 +252,7 @@ def metadata_and_views_of_a_result():
     settle(*kept)
 
 
-@lookalike(EARLY, OVERWRITTEN, EXPORTED)
+@lookalike(EARLY, OVERWRITTEN)
 def round_trips_on_one_stream():
     buffer, source, destination = pinned(), on_device(), on_device(0.0)
     returned = send(fetch(source))
@@ -316,23 +279,6 @@ def other_half_of_a_destination_read():
     halves[1].copy_(on_device(), non_blocking=True)
     assert halves[0].sum() == halves[[0]].sum() == 7 * N
     did_not_wait()
-
-
-@lookalike(EARLY, EXPORTED, strict_waits=True)
-def array_taken_before_the_synchronise():
-    array = arriving().numpy()
-    did_not_wait()
-    torch.accelerator.synchronize()
-    arrived(array)
-
-
-@lookalike(EXPORTED)
-def exported_buffer_relays_device_data():
-    buffer = pinned().zero_()
-    buffer.numpy()
-    returned = send(buffer.copy_(on_device(), non_blocking=True))
-    did_not_wait()
-    settle(returned)
 
 
 @lookalike(OVERWRITTEN)
@@ -416,7 +362,7 @@ def pageable_source_refilled_after_it_was_staged():
     settle(destination)
 
 
-@lookalike(EARLY, on="sim cuda")
+@lookalike(EARLY, on="sim cuda", needs_kernels=True)
 def cast_on_the_device_on_its_way_back():
     returned = arriving().to(device(), torch.int32, non_blocking=True)
     did_not_wait()

@@ -18,7 +18,7 @@ from tests.simdev.rigs import (
     stream,
 )
 
-COPY, KERNEL = "unordered-copy", "unordered-kernel"
+COPY, KERNEL, EARLY = "unordered-copy", "unordered-kernel", "early-copy"
 WITH_STREAMS = "sim cuda xpu"
 
 
@@ -41,12 +41,12 @@ def has_nothing_to_wait_for(side):
 @repaired(COPY, on=WITH_STREAMS)
 def prefetcher_does_not_wait():
     _, batch = prefetched()
-    result = batch * 1
+    result = batch.clone()
     did_not_wait()
     run_ahead(result)
 
 
-@repaired(COPY, on=WITH_STREAMS)
+@repaired(COPY, on=WITH_STREAMS, needs_kernels=True)
 def batch_used_on_other_routes():
     uses = [torch.ops.aten.add.Scalar, lambda batch, _: torch.cat([batch[:8]]), lambda batch, _: batch.to(torch.int32)]
     for use in uses:
@@ -62,7 +62,7 @@ def batch_read_back_by_the_host():
 def default_stream_uploads_before_the_first_switch():
     batch = send(pinned())
     with (side := new_stream()):
-        result = batch * 1
+        result = batch.clone()
     run_ahead(result, on=side)
 
 
@@ -72,14 +72,14 @@ def event_recorded_before_the_copy():
         ready = side.record_event()
         batch = send(pinned())
     stream().wait_event(ready)
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())
 
 
 @repaired(COPY, on=WITH_STREAMS)
 def wrong_stream_waits():
     side, batch = prefetched()
     side.wait_stream(stream())
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())
 
 
 @repaired(COPY, on=WITH_STREAMS)
@@ -89,16 +89,16 @@ def buffer_refilled_after_the_wait():
     side.synchronize()
     with side:
         batch.copy_(pinned().fill_(8), non_blocking=True)
-    run_ahead(batch * 1, value=8)
+    run_ahead(batch.clone(), value=8)
 
 
 @repaired(COPY, on=WITH_STREAMS)
 def source_of_an_offload_overwritten():
-    activation = resident()
+    activation, zeros = resident(), resident(0.0)
     with new_stream():
         hold_back()
         saved = fetch(activation)
-    activation.zero_()
+    activation.copy_(zeros)
     run_ahead(saved)
 
 
@@ -116,7 +116,7 @@ def copy_within_the_device():
     with new_stream():
         hold_back()
         destination.copy_(source, non_blocking=True)
-    run_ahead(destination * 1)
+    run_ahead(destination.clone())
 
 
 @repaired(COPY, on="sim cuda xpu", devices=2)
@@ -144,60 +144,33 @@ def prefetcher_of_a_training_loop():
     loss.backward()
     resident(0.0).zero_()
     sim.stall()  # so that the consumer is not idle, which would prove the fault by itself
-    run_ahead(batch * 1)
-
-
-@repaired(KERNEL, on=WITH_STREAMS)
-def offload_starts_before_its_source_is_computed():
-    source, saved = resident(6.0), pinned()
-    result = source + 1
-    with (side := new_stream()):
-        saved.copy_(result, non_blocking=True)
-    run_ahead(saved, on=side)
-
-
-@repaired(KERNEL, on=WITH_STREAMS)
-def upload_overtakes_the_kernel_that_clears_its_buffer():
-    source = pinned()
-    buffer = torch.zeros(N, device=device())
-    with (side := new_stream()):
-        buffer.copy_(source, non_blocking=True)
-    run_ahead(buffer, on=side)
+    run_ahead(batch.clone())
 
 
 @repaired(KERNEL, on=WITH_STREAMS)
 def result_of_a_side_stream_used_at_once():
-    source = resident(6.0)
+    source, result = resident(), resident(0.0)
     with new_stream():
         hold_back()
-        result = source + 1
-    run_ahead(result * 1)
+        result.copy_(source)
+    run_ahead(result.view(16, 16).clone())
 
 
-@repaired(KERNEL, on="sim")
-def upload_into_memory_that_its_last_owner_is_still_read_from():
-    source, old = pinned().fill_(1), resident()
-    result = old * 1
-    del old
-    buffer = torch.empty(N, device=device())
+@repaired(KERNEL, on=WITH_STREAMS, is_silent=True, is_only_prevented=True)
+def result_of_a_side_stream_reused_while_it_is_read():
+    source, other = resident(), resident(1.0)
     with (side := new_stream()):
-        buffer.copy_(source, non_blocking=True)
-    run_ahead(result, on=side)
-
-
-@repaired(KERNEL, on=WITH_STREAMS, is_silent=True)
-def next_prefetch_reuses_a_batch_that_is_still_being_read():
-    side, batch = prefetched()
+        doubled = source.clone()
     side.synchronize()
-    source = pinned().fill_(1)
-    result = batch * 1
-    del batch
+    hold_back()
+    result = doubled.clone()
+    del doubled
     with side:
-        send(source)
+        other.clone()
     run_ahead(result, on=side)
 
 
-@lookalike(COPY, KERNEL, on=WITH_STREAMS)
+@lookalike(COPY, KERNEL, EARLY, on=WITH_STREAMS)
 def every_way_to_wait():
     def by_event(side):
         (ready := torch.Event(device())).record(side)
@@ -213,10 +186,10 @@ def every_way_to_wait():
     for wait in (stream().wait_stream, by_event, through_a_third_stream, on_the_host, torch.Stream.synchronize):
         side, batch = prefetched()
         wait(side)
-        run_ahead(batch * 1)
+        run_ahead(batch.clone())
 
 
-@lookalike(COPY, KERNEL, on="sim")
+@lookalike(COPY, KERNEL, EARLY, on="sim")
 def correct_pipeline_gets_no_wait_of_ours():
     side, results = new_stream(), []
     for _ in range(100):
@@ -224,22 +197,22 @@ def correct_pipeline_gets_no_wait_of_ours():
             batch = send(pinned())
         stream().wait_stream(side)
         batch.record_stream(stream())
-        results.append(batch * 1)
+        results.append(batch.clone())
     assert (sim.state.waits, sim.state.stream_waits) == (0, 100)
     run_ahead(*results, on=side)
 
 
-@lookalike(COPY, KERNEL, on=WITH_STREAMS)
+@lookalike(COPY, KERNEL, EARLY, on=WITH_STREAMS)
 def other_half_of_a_double_buffer_is_used():
     halves = torch.full((2, N), 7.0).to(device())
     with (side := new_stream()):
         halves[1].copy_(pinned(), non_blocking=True)
-    results = [halves[0] * 1, halves[0].mul_(1), halves.view(2, 16, 16)[0] + 0]
+    results = [halves[0].clone(), halves[0].mul_(1), halves.view(2, 16, 16)[0].clone()]
     has_nothing_to_wait_for(side)
     settle(*results)
 
 
-@lookalike(COPY, KERNEL, on="sim")
+@lookalike(COPY, KERNEL, EARLY, on="sim")
 def other_rows_of_a_cache_are_looked_up():
     cache, rows = torch.full((2, N), 7.0).to(device()), torch.tensor([0]).to(device())
     with (side := new_stream()):
@@ -249,18 +222,18 @@ def other_rows_of_a_cache_are_looked_up():
     settle(*results)
 
 
-@lookalike(COPY, KERNEL, on=WITH_STREAMS)
+@lookalike(COPY, KERNEL, EARLY, on=WITH_STREAMS)
 def source_of_an_offload_is_read_meanwhile():
     activation = resident()
     with (side := new_stream()):
         hold_back()
         saved = fetch(activation)
-    result = activation * 1
+    result = activation.clone()
     has_nothing_to_wait_for(side)
     settle(saved, result)
 
 
-@lookalike(COPY, KERNEL, on="sim")
+@lookalike(COPY, KERNEL, EARLY, on="sim")
 def order_made_by_autograd():
     weight = resident(1.0).requires_grad_()
     with (side := new_stream()):
@@ -269,34 +242,34 @@ def order_made_by_autograd():
     with side:
         batch = send(pinned())
     doubled.backward(torch.empty(N, device=device()))
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())
 
 
-@lookalike(COPY, KERNEL, on="sim")
+@lookalike(COPY, KERNEL, EARLY, on="sim")
 def order_made_by_a_collective():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     side, batch = prefetched()
     with side:
         torch.distributed.all_reduce(torch.ones(1))
     sim.order_from_cpp(stream(), side)  # as the wait of a collective on the device does
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())
 
 
-@lookalike(COPY, KERNEL, on=WITH_STREAMS, devices=2)
+@lookalike(COPY, KERNEL, EARLY, on=WITH_STREAMS, devices=2)
 def order_made_by_a_copy_between_devices():
     other, flag = f"{device().type}:1", resident()
     with new_stream():
         batch = send(pinned())
         there = flag.to(other)
     there.to(device())
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())
 
 
-@lookalike(COPY, KERNEL, on="sim")
+@lookalike(COPY, KERNEL, EARLY, on="sim")
 def wait_inside_a_scope_that_has_the_rules_off():
     import safetensorops
 
     side, batch = prefetched()
-    with safetensorops.guard(rules={COPY: "off", KERNEL: "off"}):
+    with safetensorops.guard(rules=dict.fromkeys((COPY, KERNEL, EARLY), "off")):
         stream().wait_stream(side)
-    run_ahead(batch * 1)
+    run_ahead(batch.clone())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import operator
 import os
-import sys
 from functools import reduce
 from typing import Any
 
@@ -22,6 +21,8 @@ UNREADABLE.append(lambda tensor: LEDGER.copies_meeting(tensor, only_arriving=Tru
 BUSY = reduce(operator.or_, (nonempty(side.counts) for side in SIDES))
 """Some work is in flight."""
 
+CAPTURING = nonempty(LEDGER.captures)
+
 UNTIL_IDLE: dict[str, Any] = {"lingers_while": LEDGER.is_busy}
 """For guards that outlast their rule while work is in flight: its memory is held, and a missed wait looks a fault."""
 
@@ -36,13 +37,7 @@ def in_flight(*arguments: Argument) -> Trigger:
     return watched(LEAVING.counts, *arguments) | arriving(*arguments)
 
 
-@atexit.register
-def _settle() -> None:
-    # A program that has died of an error may have a device that never finishes, and must still exit.
-    if not hasattr(sys, "last_value"):
-        LEDGER.drain()
-    LEDGER.abandon()
-
-
+# Nothing is waited for at exit: the stream of a rank that has failed may never end. The memory stays valid instead.
+atexit.register(LEDGER.abandon)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=LEDGER.abandon)

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from safetensorops._compat import storages
-from safetensorops._guards.devices.ledger.records import Lane, Use
+from safetensorops._guards.devices.ledger.records import StreamQueue, Use
 
 
-def find_orphans(uses: Iterable[Use]) -> list[tuple[int, dict[Lane, int]]]:
-    """Per storage that only the ledger keeps alive, the oldest first: its size, and its last position in each lane."""
+def find_orphans(uses: Iterable[Use]) -> list[tuple[int, dict[StreamQueue, int]]]:
+    """Per storage that only the ledger keeps alive, the oldest first: its size, and its last position in each queue."""
     by_storage: defaultdict[int, list[Use]] = defaultdict(list)
     for use in uses:
         if use.is_held:
-            by_storage[use.span[1]].append(use)
+            by_storage[use.span.storage].append(use)
     return [
-        (copies[0].entry[2].nbytes(), {copy.lane: copy.position for copy in copies})
+        (copies[0].entry.kept.nbytes(), {copy.queue: copy.position for copy in copies})
         for copies in by_storage.values()
         if _is_orphan(copies)
     ]
@@ -25,11 +25,11 @@ def find_orphans(uses: Iterable[Use]) -> list[tuple[int, dict[Lane, int]]]:
 
 def _is_orphan(copies: list[Use]) -> bool:
     """Whether nothing but these copies keeps their storage alive. True where the release cannot tell."""
-    users = storages.use_count(copies[0].entry[2])
+    users = storages.use_count(copies[0].entry.kept)
     if users is None or not storages.OBJECTS_LAST:
         return True
-    owners = [copy.entry for copy in copies if copy.entry[3] is not None]
+    owners = [copy.entry for copy in copies if copy.entry.owner is not None]
     # Each entry refers to the object once, and so does the argument of getrefcount.
     if owners:
-        return users == 2 and sys.getrefcount(owners[0][3]) <= len(owners) + 1
-    return users == 1 and sys.getrefcount(copies[0].entry[2]) <= len(copies) + 1
+        return users == 2 and sys.getrefcount(owners[0].owner) <= len(owners) + 1
+    return users == 1 and sys.getrefcount(copies[0].entry.kept) <= len(copies) + 1

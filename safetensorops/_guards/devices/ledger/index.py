@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from safetensorops._hooks.copies import Span
+from safetensorops._hooks.copies import Side
 from safetensorops._memory.regions import Axes, Region
 
 ON_DEVICES = 0
@@ -26,10 +26,10 @@ class Index:
         """It covers the entries between these positions."""
         self._shelves: dict[int, dict[tuple[int, int, int], list[_Row]]] = {}
 
-    def add(self, span: Span, position: int) -> None:
-        """Adding one again does no harm."""
-        side, address, start, length, axes = span
-        region = Region(start, length, axes)
+    def add(self, span: tuple[Side, int, Region], position: int) -> None:
+        """Enter a span. Adding one again does no harm."""
+        side, address, region = span
+        start, length, axes = region
         period = min((stride for stride, _ in axes), key=lambda stride: region.width(stride) / stride, default=1)
         bounds = period, _rounded_up(region.width(period)), _rounded_up(region.stop - start)
         rows = self._shelves.setdefault(address if side.is_on_host else ON_DEVICES, {}).setdefault(bounds, [])

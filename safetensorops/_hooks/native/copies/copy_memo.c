@@ -1,15 +1,16 @@
-/* Enters a copy without running Python, if Python has judged one like it and left a recipe. */
+/* Enters a copy without running Python, if Python has judged one like it and left a plan. */
 #include "copies.h"
 #include "../core/layout.h"
 #include "../core/notes.h"
+#include "../streams/timeline.h"
 
 enum { SLOTS = 32 };
 enum {
-    RECIPE_QUEUE, RECIPE_CURRENT_STREAM, RECIPE_STREAM, RECIPE_HOST_SIDE, RECIPE_DEVICE_SIDE, RECIPE_IS_HELD,
-    RECIPE_WEIGHT, RECIPE_SHARE, RECIPE_WHEN_FULL, RECIPE_FIELDS
+    PLAN_QUEUE, PLAN_STREAM_TOKEN, PLAN_STREAM, PLAN_HOST_SIDE, PLAN_DEVICE_SIDE, PLAN_IS_HELD,
+    PLAN_KEEP, PLAN_WEIGHT, PLAN_FOLLOW_UP, PLAN_WHEN_FULL, PLAN_FIELDS
 };
 
-/* All that a recipe may depend on, apart from the stream. */
+/* All that a plan may depend on, apart from the stream. */
 typedef struct {
     uintptr_t types[2], kinds[2], devices[2], allocator, flags, is_fresh, is_contiguous;
 } Likeness;
@@ -23,10 +24,13 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *is_observed, *storage_of, *base_of;
+    PyTypeObject *entry_type, *span_type, *region_type;
+    LedgerView ledger;
+    PyObject *owners[2]; /* the tuples that keep those members alive */
     uint64_t generation;
     size_t next;
     Likeness likenesses[SLOTS];
-    PyObject *recipes[SLOTS];
+    PyObject *plans[SLOTS];
 } CopyMemo;
 
 /* The number of elements, if both tensors have them in one block and in the same order; else 0. */
@@ -88,20 +92,20 @@ static bool is_exemption(PyObject *answer)
     return PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == 1;
 }
 
-/* A new reference to the exemption for this likeness, or to its recipe for the current stream; else NULL. */
-static PyObject *find_recipe(CopyMemo *memo, const Likeness *likeness)
+/* A new reference to the exemption for this likeness, or to its plan for the current stream; else NULL. */
+static PyObject *find_plan(CopyMemo *memo, const Likeness *likeness)
 {
     PyObject *stream = NULL, *found = NULL;
-    for (size_t i = 0; i < SLOTS && memo->recipes[i] != NULL && found == NULL && !PyErr_Occurred(); i++) {
+    for (size_t i = 0; i < SLOTS && memo->plans[i] != NULL && found == NULL && !PyErr_Occurred(); i++) {
         if (memcmp(&memo->likenesses[i], likeness, sizeof *likeness) != 0) {
             continue;
         }
-        found = Py_NewRef(memo->recipes[i]);
+        found = Py_NewRef(memo->plans[i]);
         if (is_exemption(found)) {
             break;
         }
-        stream = stream != NULL ? stream : PyObject_CallNoArgs(PyTuple_GET_ITEM(found, RECIPE_CURRENT_STREAM));
-        if (stream == NULL || PyObject_RichCompareBool(stream, PyTuple_GET_ITEM(found, RECIPE_STREAM), Py_EQ) != 1) {
+        stream = stream != NULL ? stream : PyObject_CallNoArgs(PyTuple_GET_ITEM(found, PLAN_STREAM_TOKEN));
+        if (stream == NULL || PyObject_RichCompareBool(stream, PyTuple_GET_ITEM(found, PLAN_STREAM), Py_EQ) != 1) {
             Py_CLEAR(found);
         }
     }
@@ -109,50 +113,39 @@ static PyObject *find_recipe(CopyMemo *memo, const Likeness *likeness)
     return found;
 }
 
-/* Steals the items, any of which may be NULL after an error. Py_BuildValue would take twice as long. */
-static PyObject *tuple_of(PyObject **items, Py_ssize_t count)
-{
-    PyObject *tuple = PyErr_Occurred() ? NULL : PyTuple_New(count);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (tuple == NULL) {
-            Py_XDECREF(items[i]);
-        } else {
-            PyTuple_SET_ITEM(tuple, i, items[i]);
-        }
-    }
-    return tuple;
-}
-
-static PyObject *span_of(PyObject *side, PyObject *object, int64_t elements)
+static PyObject *span_of(const CopyMemo *memo, PyObject *side, PyObject *object, int64_t elements)
 {
     const TensorImpl *tensor = tensor_impl(object);
     const StorageImpl *storage = tensor_storage(tensor);
     intptr_t origin = storage_is_on_host(storage) ? 0 : (intptr_t)storage_data(storage);
-    PyObject *fields[SPAN_FIELDS] = {
-        Py_NewRef(side), PyLong_FromVoidPtr((void *)storage),
+    PyObject *region[] = {
         PyLong_FromLongLong(origin + tensor_offset(tensor) * tensor_itemsize(tensor)),
         PyLong_FromLongLong(elements * tensor_itemsize(tensor)), PyTuple_New(0),
     };
-    return tuple_of(fields, SPAN_FIELDS);
+    PyObject *fields[SPAN_FIELDS] = {
+        Py_NewRef(side), PyLong_FromVoidPtr((void *)storage), record_of(memo->region_type, region, Py_ARRAY_LENGTH(region)),
+    };
+    return record_of(memo->span_type, fields, SPAN_FIELDS);
 }
 
-static PyObject *entry_of(CopyMemo *memo, const Copy *copy, PyObject *recipe)
+static PyObject *entry_of(CopyMemo *memo, const Copy *copy, PyObject *plan)
 {
     PyObject *code, *storage = PyObject_CallOneArg(memo->storage_of, copy->host);
     int instruction;
-    if (storage != NULL && PyTuple_GET_ITEM(recipe, RECIPE_IS_HELD) != Py_True) {
-        Py_SETREF(storage, PyWeakref_NewRef(storage, NULL));
+    if (storage != NULL) {
+        Py_SETREF(storage, PyObject_CallOneArg(PyTuple_GET_ITEM(plan, PLAN_KEEP), storage));
     }
-    if (storage == NULL || places_find(&code, &instruction) < 0) {
+    if (storage == NULL || storage == Py_None || places_find(&code, &instruction) < 0) {
         Py_XDECREF(storage);
         return NULL;
     }
     PyObject *fields[ENTRY_FIELDS] = {
-        span_of(PyTuple_GET_ITEM(recipe, RECIPE_HOST_SIDE), copy->host, copy->elements),
-        span_of(PyTuple_GET_ITEM(recipe, RECIPE_DEVICE_SIDE), copy->device, copy->elements),
-        storage, Py_NewRef(Py_None), code != NULL ? code : Py_NewRef(Py_None), PyLong_FromLong(instruction),
+        span_of(memo, PyTuple_GET_ITEM(plan, PLAN_HOST_SIDE), copy->host, copy->elements),
+        span_of(memo, PyTuple_GET_ITEM(plan, PLAN_DEVICE_SIDE), copy->device, copy->elements),
+        storage, Py_NewRef(Py_None), PyLong_FromLongLong(next_tick()),
+        code != NULL ? code : Py_NewRef(Py_None), PyLong_FromLong(instruction),
     };
-    return tuple_of(fields, ENTRY_FIELDS);
+    return record_of(memo->entry_type, fields, ENTRY_FIELDS);
 }
 
 /* Whether a mode would see torch's getters, or the tensor's base has a weak reference. Those cases are Python's. */
@@ -168,24 +161,24 @@ static bool is_unusual(CopyMemo *memo, PyObject *host)
     return unusual;
 }
 
-/* 1 if the copy is entered, 0 if the recipe was withdrawn meanwhile, -1 on an error. */
-static int follow(CopyMemo *memo, const Copy *copy, PyObject *recipe, uint64_t generation)
+/* 1 if the copy is entered, 0 if the plan declines it or was withdrawn meanwhile, -1 on an error. */
+static int follow(CopyMemo *memo, const Copy *copy, PyObject *plan, uint64_t generation)
 {
-    PyObject *entry = entry_of(memo, copy, recipe), *queue = PyTuple_GET_ITEM(recipe, RECIPE_QUEUE);
+    PyObject *entry = entry_of(memo, copy, plan), *queue = PyTuple_GET_ITEM(plan, PLAN_QUEUE);
     if (entry == NULL || generation != memo->generation) {
         Py_XDECREF(entry);
-        return entry == NULL ? -1 : 0;
+        return PyErr_Occurred() ? -1 : 0;
     }
     const TensorImpl *host = tensor_impl(copy->host);
-    long long weight = PyLong_AsLongLong(PyTuple_GET_ITEM(recipe, RECIPE_WEIGHT)) + copy->elements * tensor_itemsize(host);
-    bool is_held = PyTuple_GET_ITEM(recipe, RECIPE_IS_HELD) == Py_True;
+    long long weight = PyLong_AsLongLong(PyTuple_GET_ITEM(plan, PLAN_WEIGHT)) + copy->elements * tensor_itemsize(host);
+    bool is_held = PyTuple_GET_ITEM(plan, PLAN_IS_HELD) == Py_True;
     int is_full = queue_enter((Queue *)queue, entry, weight, is_held ? storage_nbytes(tensor_storage(host)) : 0);
     Py_DECREF(entry);
-    if (is_full >= 0 && PyTuple_GET_ITEM(recipe, RECIPE_SHARE) != Py_None) {
-        Py_XDECREF(PyObject_CallOneArg(PyTuple_GET_ITEM(recipe, RECIPE_SHARE), copy->device));
+    if (is_full > 0 && record_own_event(&memo->ledger, (Queue *)queue) == 0) {
+        Py_XDECREF(PyObject_CallNoArgs(PyTuple_GET_ITEM(plan, PLAN_WHEN_FULL)));
     }
-    if (is_full > 0 && !PyErr_Occurred()) {
-        Py_XDECREF(PyObject_CallNoArgs(PyTuple_GET_ITEM(recipe, RECIPE_WHEN_FULL)));
+    if (!PyErr_Occurred() && PyTuple_GET_ITEM(plan, PLAN_FOLLOW_UP) != Py_None) {
+        Py_XDECREF(PyObject_CallOneArg(PyTuple_GET_ITEM(plan, PLAN_FOLLOW_UP), copy->device));
     }
     return PyErr_Occurred() ? -1 : 1;
 }
@@ -199,10 +192,10 @@ static int is_exempt(const Copy *copy, PyObject *exemption)
     return exempt;
 }
 
-static bool is_recipe(PyObject *answer)
+static bool is_plan(PyObject *answer)
 {
-    return PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == RECIPE_FIELDS
-           && PyObject_TypeCheck(PyTuple_GET_ITEM(answer, RECIPE_QUEUE), &QueueType);
+    return PyTuple_Check(answer) && PyTuple_GET_SIZE(answer) == PLAN_FIELDS
+           && PyObject_TypeCheck(PyTuple_GET_ITEM(answer, PLAN_QUEUE), &QueueType);
 }
 
 static PyObject *memo_track(PyObject *self, PyObject *const *args, Py_ssize_t count)
@@ -214,20 +207,20 @@ static PyObject *memo_track(PyObject *self, PyObject *const *args, Py_ssize_t co
     Copy copy;
     uint64_t generation = memo->generation;
     bool is_plain = describe(&copy, args[1], args[2], args[3]) && !is_unusual(memo, copy.host);
-    PyObject *recipe = is_plain ? find_recipe(memo, &copy.likeness) : NULL;
-    int is_done = recipe == NULL ? 0 : is_exemption(recipe) ? is_exempt(&copy, recipe) : follow(memo, &copy, recipe, generation);
-    Py_XDECREF(recipe);
+    PyObject *plan = is_plain ? find_plan(memo, &copy.likeness) : NULL;
+    int is_done = plan == NULL ? 0 : is_exemption(plan) ? is_exempt(&copy, plan) : follow(memo, &copy, plan, generation);
+    Py_XDECREF(plan);
     if (is_done != 0 || PyErr_Occurred()) {
         return is_done > 0 ? Py_NewRef(Py_None) : NULL;
     }
     PyObject *answer = PyObject_Vectorcall(args[0], args + 1, 3, NULL);
-    if (answer == NULL || !(is_recipe(answer) || is_exemption(answer))) {
+    if (answer == NULL || !(is_plan(answer) || is_exemption(answer))) {
         return answer;
     }
     if (is_plain && generation == memo->generation) {
         size_t slot = memo->next++ % SLOTS;
         memo->likenesses[slot] = copy.likeness;
-        Py_XSETREF(memo->recipes[slot], Py_NewRef(answer));
+        Py_XSETREF(memo->plans[slot], Py_NewRef(answer));
     }
     Py_DECREF(answer);
     Py_RETURN_NONE;
@@ -239,22 +232,53 @@ static PyObject *memo_forget(PyObject *self, PyObject *Py_UNUSED(unused))
     memo->generation++;
     memo->next = 0;
     for (size_t i = 0; i < SLOTS; i++) {
-        Py_CLEAR(memo->recipes[i]);
+        Py_CLEAR(memo->plans[i]);
     }
+    Py_RETURN_NONE;
+}
+
+static PyObject *memo_release(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count == 0) {
+        return PyErr_Format(PyExc_TypeError, "release takes a handler and that handler's arguments");
+    }
+    int is_done = release_if_finished(&((CopyMemo *)self)->ledger);
+    return is_done < 0 ? NULL : is_done ? Py_NewRef(Py_None) : PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
+}
+
+static int as_record_type(PyObject *type, void *destination)
+{
+    if (!PyType_Check(type) || !PyType_IsSubtype((PyTypeObject *)type, &PyTuple_Type)) {
+        PyErr_Format(PyExc_TypeError, "%R is no type of named tuple", type);
+        return 0;
+    }
+    *(PyTypeObject **)destination = (PyTypeObject *)type;
+    return 1;
+}
+
+static PyObject *memo_serve(PyObject *self, PyObject *args)
+{
+    CopyMemo *memo = (CopyMemo *)self;
+    LedgerView ledger;
+    if (!PyArg_ParseTuple(args, "OOO!O!nLO&", &ledger.acquire, &ledger.release, &PyDict_Type, &ledger.queues, &PyTuple_Type,
+                          &ledger.obstacles, &ledger.most_entries, &ledger.most_held, as_record_type, &ledger.recorded_event_type)) {
+        return NULL;
+    }
+    memo->ledger = ledger;
+    Py_XSETREF(memo->owners[1], Py_NewRef(args));
     Py_RETURN_NONE;
 }
 
 static PyObject *memo_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *is_observed, *storage_of, *base_of;
-    if (!PyArg_ParseTuple(args, "OOO", &is_observed, &storage_of, &base_of)) {
+    CopyMemo *memo = (CopyMemo *)type->tp_alloc(type, 0);
+    if (memo == NULL) {
         return NULL;
     }
-    CopyMemo *memo = (CopyMemo *)type->tp_alloc(type, 0);
-    if (memo != NULL) {
-        memo->is_observed = Py_NewRef(is_observed);
-        memo->storage_of = Py_NewRef(storage_of);
-        memo->base_of = Py_NewRef(base_of);
+    memo->owners[0] = Py_NewRef(args);
+    if (!PyArg_ParseTuple(args, "OOOO&O&O&", &memo->is_observed, &memo->storage_of, &memo->base_of, as_record_type,
+                          &memo->entry_type, as_record_type, &memo->span_type, as_record_type, &memo->region_type)) {
+        Py_CLEAR(memo);
     }
     return (PyObject *)memo;
 }
@@ -263,14 +287,15 @@ static void memo_dealloc(PyObject *self)
 {
     CopyMemo *memo = (CopyMemo *)self;
     Py_DECREF(memo_forget(self, NULL));
-    Py_DECREF(memo->is_observed);
-    Py_DECREF(memo->storage_of);
-    Py_DECREF(memo->base_of);
+    Py_DECREF(memo->owners[0]);
+    Py_XDECREF(memo->owners[1]);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef methods[] = {
     {"track", (PyCFunction)(void (*)(void))memo_track, METH_FASTCALL, NULL},
+    {"release", (PyCFunction)(void (*)(void))memo_release, METH_FASTCALL, NULL},
+    {"serve", memo_serve, METH_VARARGS, NULL},
     {"forget", memo_forget, METH_NOARGS, NULL},
     {NULL},
 };

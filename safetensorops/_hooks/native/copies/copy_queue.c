@@ -1,5 +1,4 @@
 /* The entries of one stream. They come and go in one step, which no signal handler or thread can split. */
-#include <stdbool.h>
 #include <stddef.h>
 
 #include "../core/address_map.h"
@@ -14,7 +13,7 @@ static bool is_span(PyObject *span)
     }
     PyObject *side = PyTuple_GET_ITEM(span, SPAN_SIDE);
     return PyTuple_Check(side) && PyTuple_GET_SIZE(side) > 0 && Py_IS_TYPE(PyTuple_GET_ITEM(side, 0), &AddressSetType)
-           && PyLong_CheckExact(PyTuple_GET_ITEM(span, SPAN_ADDRESS));
+           && PyLong_CheckExact(PyTuple_GET_ITEM(span, SPAN_STORAGE));
 }
 
 /* Change the number of spans on a storage. Returns the former number, or -1. */
@@ -24,7 +23,7 @@ static long tally(PyObject *span, long change)
         return 1;
     }
     PyObject *counts = PyTuple_GET_ITEM(PyTuple_GET_ITEM(span, SPAN_SIDE), 0);
-    PyObject *address = PyTuple_GET_ITEM(span, SPAN_ADDRESS);
+    PyObject *address = PyTuple_GET_ITEM(span, SPAN_STORAGE);
     PyObject *note = address_map_get(&((AddressSet *)counts)->map, PyLong_AsVoidPtr(address));
     long former = note == NULL ? 0 : PyLong_AsLong(note);
     if (former + change <= 0) {
@@ -61,12 +60,10 @@ static PyObject *enter(PyObject *self, PyObject *args)
     return is_full < 0 ? NULL : PyBool_FromLong(is_full);
 }
 
-static PyObject *release(PyObject *self, PyObject *number)
+PyObject *queue_release(Queue *queue, Py_ssize_t end)
 {
-    Queue *queue = (Queue *)self;
-    Py_ssize_t end = PyLong_AsSsize_t(number);
     /* Made first, since a new list can start the collector, and so let other code at the queue. */
-    PyObject *gone = end == -1 && PyErr_Occurred() ? NULL : PyList_New(0);
+    PyObject *gone = PyList_New(0);
     if (gone == NULL) {
         return NULL;
     }
@@ -88,6 +85,25 @@ static PyObject *release(PyObject *self, PyObject *number)
     return gone;
 }
 
+static PyObject *release(PyObject *self, PyObject *number)
+{
+    Py_ssize_t end = PyLong_AsSsize_t(number);
+    return end == -1 && PyErr_Occurred() ? NULL : queue_release((Queue *)self, end);
+}
+
+PyObject *record_of(PyTypeObject *type, PyObject **items, Py_ssize_t count)
+{
+    PyObject *record = PyErr_Occurred() ? NULL : type->tp_alloc(type, count); /* its constructor would run Python */
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (record == NULL) {
+            Py_XDECREF(items[i]);
+        } else {
+            PyTuple_SET_ITEM(record, i, items[i]);
+        }
+    }
+    return record;
+}
+
 static PyObject *get_count(PyObject *self, void *Py_UNUSED(closure))
 {
     return PyLong_FromSsize_t(((Queue *)self)->released + PyList_GET_SIZE(((Queue *)self)->entries));
@@ -96,7 +112,7 @@ static PyObject *get_count(PyObject *self, void *Py_UNUSED(closure))
 static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs))
 {
     Queue *queue = (Queue *)type->tp_alloc(type, 0);
-    if (queue != NULL && (queue->entries = PyList_New(0)) == NULL) {
+    if (queue != NULL && ((queue->entries = PyList_New(0)) == NULL || (queue->events = PyList_New(0)) == NULL)) {
         Py_CLEAR(queue);
     }
     return (PyObject *)queue;
@@ -105,6 +121,8 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObje
 static void queue_dealloc(PyObject *self)
 {
     Py_XDECREF(((Queue *)self)->entries);
+    Py_XDECREF(((Queue *)self)->events);
+    Py_XDECREF(((Queue *)self)->event_calls);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -112,6 +130,8 @@ static PyMethodDef methods[] = {{"enter", enter, METH_VARARGS, NULL}, {"release"
 static PyGetSetDef getters[] = {{"count", get_count}, {NULL}};
 static PyMemberDef members[] = {
     {"entries", T_OBJECT_EX, offsetof(Queue, entries), READONLY},
+    {"events", T_OBJECT_EX, offsetof(Queue, events), READONLY},
+    {"event_calls", T_OBJECT, offsetof(Queue, event_calls), 0},
     {"released", T_PYSSIZET, offsetof(Queue, released), READONLY},
     {"room", T_LONGLONG, offsetof(Queue, room), 0},
     {"held", T_LONGLONG, offsetof(Queue, held), 0},

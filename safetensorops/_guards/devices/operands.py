@@ -20,24 +20,24 @@ CONVERSIONS, COPIES, COLLECTIVES = (
 )
 
 
-class Access(NamedTuple):
+class Operand(NamedTuple):
     tensor: Tensor
     is_written: bool
     backend: Backend | None
     """None for the host."""
 
 
-def accesses(call: Call) -> list[Access]:
+def operands_of(call: Call) -> list[Operand]:
     reads, writes = call.reads, [*filter(is_real, call.writes)]
     if call.operator in transfers.COPIES and writes:
         pairs = zip(tensors_in([call["src"]]), tensors_in([call["self"]]), strict=False)
-        found = [access for pair in pairs for access in _of_copy(*pair, bool(call["non_blocking"]))]
+        found = [operand for pair in pairs for operand in _of_copy(*pair, bool(call["non_blocking"]))]
     else:
-        found = [Access(tensor, False, _reader(call, tensor)) for tensor in reads]
+        found = [Operand(tensor, False, _reader(call, tensor)) for tensor in reads]
         found += [
-            Access(tensor, True, _device_of(call) if tensor.is_cpu else backend_of(tensor.device)) for tensor in writes
+            Operand(tensor, True, _device_of(call) if tensor.is_cpu else backend_of(tensor.device)) for tensor in writes
         ]
-    return [access for access in found if access.tensor.is_cpu or access.backend]
+    return [operand for operand in found if operand.tensor.is_cpu or operand.backend]
 
 
 def touches_part(call: Call) -> bool:
@@ -45,10 +45,10 @@ def touches_part(call: Call) -> bool:
     return call.is_selective or not call.operator.startswith(("aten::", "c10d::", "_c10d_functional::"))
 
 
-def _of_copy(source: Tensor, destination: Tensor, non_blocking: bool) -> list[Access]:
+def _of_copy(source: Tensor, destination: Tensor, non_blocking: bool) -> list[Operand]:
     near, far = backend_of(source.device), backend_of(destination.device)
     reader = near or _uploader(far, source, destination, non_blocking)
-    return [] if destination.is_meta else [Access(source, False, reader), Access(destination, True, far or near)]
+    return [] if destination.is_meta else [Operand(source, False, reader), Operand(destination, True, far or near)]
 
 
 def _uploader(backend: Backend | None, source: Tensor, destination: Tensor, non_blocking: bool) -> Backend | None:
