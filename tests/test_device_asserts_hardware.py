@@ -10,11 +10,13 @@ from safetensorops import _hooks
 from tests import simdev
 from tests.isolation import isolated
 from tests.simdev import device as sim
+from tests.simdev import rigs
+from tests.standin import runtime
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().reads_layout, reason="it needs the native core")
 
 DEVICES = [
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no cuda device")),
+    pytest.param("cuda", marks=pytest.mark.skipif(not rigs.is_present("cuda"), reason="there is no cuda device")),
     pytest.param("sim", id="sim-as-cuda", marks=simdev.needed),
 ]
 
@@ -75,7 +77,10 @@ def step_without_waiting(device):
         labels.cpu()
 
 
-@pytest.mark.parametrize("device", DEVICES[:1])
+ON_THE_STANDIN = pytest.param("cuda", id="standin", marks=runtime.needed)
+
+
+@pytest.mark.parametrize("device", [DEVICES[0], ON_THE_STANDIN])
 def test_correct_indices_cause_no_wait_on_hardware(device):
     assert run(step_without_waiting, device, {}) == []
 
@@ -88,6 +93,6 @@ def subscript_a_fresh_device(device):
         torch.zeros(3, device=device)[[0, 3]]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [*DEVICES, ON_THE_STANDIN])
 def test_start_of_a_device_is_noticed_on_hardware(device):
     assert run(subscript_a_fresh_device, device, {}) == ["device-indices"]

@@ -77,6 +77,8 @@ CAPTURE_BEGINS = (*(f"{kind}.capture_begin" for kind in _GRAPHS), *_of_native_gr
 CAPTURE_ENDS = (*(f"{kind}.capture_end" for kind in _GRAPHS), *_of_native_graphs("capture_end", "capture_end_pre"))
 REPLAYS = (*_of_native_graphs("replay"), "torch.accelerator.Graph.replay")
 RESETS = (*_of_native_graphs("reset"), "torch.accelerator.Graph.reset")
+GRAPH_RUNNERS = ("torch._inductor.cudagraph_trees", "torch._inductor.compile_fx")
+"""The modules that capture graphs, and check their inputs' addresses before each replay."""
 
 _OF_SOME_BUILDS = ("torch._C._Cuda", "torch._C._Xpu", "torch._C._cuda_", "torch._C._xpu_", "torch._C._host_")
 private.optional_targets(

@@ -49,8 +49,6 @@ STALE_GRAPH = Rule(
     unsupported=storages.why_no_lasting_objects,
 )
 
-_CHECKS_ITS_OWN_INPUTS = ("torch._inductor.cudagraph_trees", "torch._inductor.compile_fx")
-
 
 class _Used(NamedTuple):
     """Memory that a captured operator has used."""
@@ -106,7 +104,7 @@ FILLED_BY_GRAPHS: Watchlist[bool] = Watchlist()
 @STALE_GRAPH.after(*streams.CAPTURE_BEGINS)
 def begin_capture(_: object, graph: object, /, *__: Any, **___: Any) -> None:
     forget_graph(None, graph)
-    if not any(map(frames.innermost_of, _CHECKS_ITS_OWN_INPUTS)):
+    if not any(map(frames.innermost_of, streams.GRAPH_RUNNERS)):
         capture = _Capture(weakref.ref(graph, partial(_captures.pop, id(graph))), causes.here())
         _captures[id(graph)] = capture
         _recording[threading.get_ident()] = weakref.ref(capture)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -20,14 +21,15 @@ from safetensorops._guards.devices.blocking import NON_BLOCKING, before_host_wai
 from safetensorops._guards.devices.copy_ordering import OVERWRITTEN_IN_FLIGHT
 from safetensorops._guards.devices.graphs import FILLED_BY_GRAPHS
 from safetensorops._guards.devices.ledger import CAPTURING, LEDGER
-from safetensorops._guards.devices.ledger.records import StreamQueue
+from safetensorops._guards.devices.ledger.records import StreamQueue, Use
 from safetensorops._guards.devices.operands import CONVERSIONS, COPIES, operands_of
+from safetensorops._guards.devices.owners import mortal_owner
 from safetensorops._guards.devices.tracking import QUEUES_FOREIGN_MEMORY, WATCHING
+from safetensorops._guards.memory.lenders import present_extent
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.kernel_log import other_allocator
 from safetensorops._hooks.triggers import READ, nonempty, not_resizable, on_device, watched
 from safetensorops._memory.access import Access, Kind
-from safetensorops._memory.regions import Region
 from safetensorops._operators import transfers
 from safetensorops._operators.call import Call, tensors_in
 from safetensorops._system import raw_memory
@@ -148,57 +150,57 @@ class _Sent(NamedTuple):
 
     queue: StreamQueue
     position: int
-    storage: weakref.ref[UntypedStorage]
-    region: Region
+    owner: weakref.ref[Any]
+    """The storage, or the array from which it has borrowed."""
+    addresses: range
     sample: bytes
 
+    def copy_in_ledger(self) -> list[Use]:
+        return [copy for copy in islice(self.queue.host_uses(self.position), 1) if copy.position == self.position]
+
     def is_refilled(self) -> bool:
-        storage = self.storage()
-        if storage is None or storage.nbytes() < self.region.stop or LEDGER.copies_on(storage, only_arriving=True):
-            return False
-        return _sample(storage, self.region) != self.sample
+        if isinstance(owner := self.owner(), UntypedStorage):
+            if LEDGER.copies_on(owner, only_arriving=True):
+                return False
+            extent: range | None = range(owner.data_ptr(), owner.data_ptr() + owner.nbytes())
+        else:
+            extent = None if owner is None else present_extent(owner)
+        is_there = extent is not None and self.addresses.start in extent and self.addresses[-1] in extent
+        return is_there and _sample(self.addresses) != self.sample
 
 
 _sent = AddressSet()
-"""The latest such upload of each storage."""
+"""The latest such upload from each address."""
 
 
-def _sample(storage: UntypedStorage, region: Region) -> bytes:
-    start, step = storage.data_ptr() + region.start, max(region.length // _SAMPLES, _SAMPLE_BYTES)
-    offsets = range(0, region.length, step)
-    return b"".join(raw_memory.read(start + at, min(_SAMPLE_BYTES, region.length - at)) for at in offsets)
+def _sample(addresses: range) -> bytes:
+    starts = addresses[:: max(len(addresses) // _SAMPLES, _SAMPLE_BYTES)]
+    return b"".join(raw_memory.read(start, min(_SAMPLE_BYTES, addresses.stop - start)) for start in starts)
 
 
 def _watch(sources: list[Tensor]) -> None:
     for source in sources:
         copies = LEDGER.copies_meeting(source) if _is_exposed(source, assumes_worst=False) else []
-        if copies:
-            copy, storage = max(copies, key=lambda each: each.entry.tick), source.untyped_storage()
-            _sent[copy.span.storage] = _Sent(
-                copy.queue, copy.position, weakref.ref(storage), copy.region, _sample(storage, copy.region)
-            )
-            if not OVERWRITTEN_IN_FLIGHT.may_repair():
-                WATCHING.set(True)
+        if not copies or (owner := mortal_owner(storage := source.untyped_storage())) is None:
+            continue
+        copy = max(copies, key=lambda each: each.entry.tick)
+        addresses = range(start := storage.data_ptr() + copy.region.start, start + copy.region.length)
+        _sent[start] = _Sent(copy.queue, copy.position, weakref.ref(owner), addresses, _sample(addresses))
+        if not OVERWRITTEN_IN_FLIGHT.may_repair():
+            WATCHING.set(True)
 
 
 def report_refills() -> None:
     may_repair = OVERWRITTEN_IN_FLIGHT.may_repair()
     for address, sent in _sent.copy().items():
-        copies = [
-            copy
-            for copy in LEDGER.copies_on(sent.storage())
-            if (copy.queue, copy.position) == (sent.queue, sent.position)
-        ]
-        if copies and not sent.is_refilled():
+        if (copies := sent.copy_in_ledger()) and not sent.is_refilled():
             continue
         _sent.discard(address)
         # With repairs off the ledger hears of every wait, so that the copy's being there shows that there was none.
-        for copy in LEDGER.unfinished(copies)[1] if may_repair else copies:
+        for copy in LEDGER.unfinished(copies)[1] if may_repair and copies else copies:
             tell = OVERWRITTEN_IN_FLIGHT.notice if may_repair else OVERWRITTEN_IN_FLIGHT.report
-            tell(
-                f"{sent.region.nbytes} bytes were changed through an array while a copy had yet to read them",
-                cause=copy.place,
-            )
+            fault = f"{len(sent.addresses)} bytes were changed through an array while a copy had yet to read them"
+            tell(fault, cause=copy.place)
 
 
 before_host_waits(OVERWRITTEN_IN_FLIGHT.before, nonempty(_sent), report_refills)
