@@ -24,7 +24,7 @@ from safetensorops._guards.devices.blocking import NON_BLOCKING
 from safetensorops._guards.devices.deaths import Deaths, Watch
 from safetensorops._guards.devices.ledger import LEDGER
 from safetensorops._guards.devices.ledger.book import BATCH_BYTES
-from safetensorops._guards.devices.ledger.records import Entry
+from safetensorops._guards.devices.ledger.records import REPLAYED, Entry, Span
 from safetensorops._guards.devices.operands import Operand, operands_of
 from safetensorops._guards.devices.owners import mortal_owner
 from safetensorops._hooks import AddressSet
@@ -34,6 +34,7 @@ from safetensorops._hooks.kernel_log import next_tick
 from safetensorops._hooks.triggers import OUT, nonempty, watched
 from safetensorops._memory import entry_points
 from safetensorops._memory.access import Access, Kind
+from safetensorops._memory.regions import Region
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call
 from safetensorops._system import frames
@@ -248,4 +249,5 @@ def _find_fault(capture: _Capture) -> tuple[_Used, str] | None:
 def hold_during_replay(_: object, graph: object, /) -> None:
     """The graph itself may die before its replay has run."""
     if id(graph) in _holding and (capture := _captures.get(id(graph))) is not None and capture.backend is not None:
-        LEDGER.add([Entry(None, None, None, capture.host_ends, next_tick(), None, 0)], BATCH_BYTES, 0, capture.backend)
+        entry = Entry(None, Span(REPLAYED, id(graph), Region(0, 0)), None, capture.host_ends, next_tick(), None, 0)
+        LEDGER.add([entry], BATCH_BYTES, 0, capture.backend)

@@ -230,7 +230,7 @@ def offload_of_weights_that_are_only_read():
         offloaded(weights)
 
 
-@lookalike(EARLY, on=WITH_STREAMS)
+@lookalike(EARLY, on=WITH_STREAMS, strict_waits=True)  # to read the index
 def other_blocks_of_a_cache_are_written_meanwhile():
     blocks, rows = cache(value=7.0), torch.zeros(1, dtype=torch.long).to(device())
     new = on_device(0.0)

@@ -25,7 +25,9 @@ COPIED_FROM = Side(AddressSet(), is_on_host=False, is_written=False)
 COPIED_TO = Side(AddressSet(), is_on_host=False, is_written=True)
 KERNEL_READS = Side(AddressSet(), is_on_host=False, is_written=False)
 KERNEL_WRITES = Side(AddressSet(), is_on_host=False, is_written=True)
-SIDES = (LEAVING, ARRIVING, COPIED_FROM, COPIED_TO, KERNEL_READS, KERNEL_WRITES)
+REPLAYED = Side(AddressSet(), is_on_host=False, is_written=False)
+"""For the entry of a graph's replay, which only keeps memory alive."""
+SIDES = (LEAVING, ARRIVING, COPIED_FROM, COPIED_TO, KERNEL_READS, KERNEL_WRITES, REPLAYED)
 
 _STALE_ROWS = 256
 
