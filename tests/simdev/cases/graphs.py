@@ -193,7 +193,8 @@ def another_thread_drops_its_tensors_during_the_capture():
 
     def copy():
         with torch.cuda.stream(side):
-            others.pop().copy_(others.pop())
+            others[0].copy_(others.pop())
+        others.clear()
 
     def work():
         (thread := threading.Thread(target=copy)).start()
