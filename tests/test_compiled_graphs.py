@@ -56,6 +56,17 @@ def test_any_overlap_gives_eagers_result_after_any_other(traced, dynamic):
     assert dynamic or {(finding.rule, finding.repaired) for finding in found} == {("graph-overlap", True)}
 
 
+@pytest.mark.slow
+def test_cache_hands_out_no_graph_that_was_traced_with_another_overlap():
+    torch.compile(double_then_add)(*windows(2))
+    with guard() as found:
+        for distance in (3, 2, 3):
+            torch._dynamo.reset()
+            torch._dynamo.utils.counters.clear()
+            holds(torch.compile(double_then_add)(*windows(distance)), double_then_add(*windows(distance)))
+    assert not found and torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
 def test_call_that_is_run_eagerly_has_eagers_gradient():
     def gradient(step, make):
         weight = torch.ones(6, requires_grad=True)

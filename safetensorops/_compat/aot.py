@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -62,3 +63,12 @@ def backward_nodes(results: Iterable[Any], arguments: Iterable[Any]) -> set[Any]
 
 def is_dispatch_mode_on() -> bool:
     return bool(_count_modes())
+
+
+def extend_cache_keys(text: str) -> Callable[[], None]:
+    """Have the compile caches count this text too, until the function that is returned is called."""
+    config = private.find("torch.compiler.config")
+    undo = ExitStack()
+    if hasattr(config, "cache_key_tag"):
+        undo.enter_context(config.patch(cache_key_tag=f"{config.cache_key_tag} {text}"))
+    return undo.close

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,13 +101,13 @@ def around_graphs(
 
 def before_first_call(rule: Rule, compiled: Compiled, check: Callable[[], None]) -> Compiled:
     """An objection that is made while compiling would reach the program inside the compiler's own error."""
-    pending: Sequence[Callable[[], None]] = [rule.as_callback(check)]
+    ask, is_first = rule.as_callback(check), True
 
     def run(*args: Any) -> Any:
-        nonlocal pending
-        for each in pending:
-            each()
-            pending = ()  # not if it has refused, so that a second try is refused too
+        nonlocal is_first
+        if is_first:
+            ask()
+            is_first = False  # not if it has refused, so that a second try is refused too
         return compiled(*args)
 
     return run

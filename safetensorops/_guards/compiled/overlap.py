@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import aot
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.compiled.compilations import COMPILATIONS, Compiled, Graph, around_graphs
@@ -26,6 +26,25 @@ GRAPH_OVERLAP = Rule(
     needs=(COMPILATIONS,),
     unsupported=aot.why_no_compiler,
 )
+
+
+@GRAPH_OVERLAP.before(aot.COMPILE)
+def tell_overlaps_apart(module: Any, examples: Sequence[Any], /, *_: Any, **__: Any) -> Followup | None:
+    """A graph has the offsets of arguments that overlap built in, but they are no part of its key in the cache."""
+    examples = tuple(examples)
+    if not (written_may_overlap(examples, b"\1" * len(examples)) and aot.takes_plain_arguments(module)):
+        return None
+    written = {dataflow.storage_of(target) for node in module.graph.nodes for target in dataflow.targets_of(node)}
+    nodes = dataflow.placeholders(module)
+    offsets = [
+        [(position, dataflow.fixed_offset(nodes[position])) for position in pair]
+        for pair in _pairs_that_meet(examples)
+        if dataflow.storage_of(nodes[pair[0]]) in written
+    ]
+    if not offsets or not GRAPH_OVERLAP.may_repair():
+        return None
+    undo = aot.extend_cache_keys(f"overlaps {sorted(offsets)}")
+    return Followup(after=lambda _: undo(), failed=lambda _: undo())
 
 
 @around_graphs(GRAPH_OVERLAP)
