@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetensorops._compat.switches import torch_function_guard
+from safetensorops._compat.tensors import is_function_mode_on
 from safetensorops._hooks.core import AddressSet, CodeLocation, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import Argument
@@ -22,7 +23,13 @@ NOTED = AddressSet()
 if native:
     _switch = type(torch_function_guard())
     native.keep_bounds_in(
-        NOTED, NOTED.discard, Tensor.untyped_storage, torch_function_guard, _switch.__enter__, _switch.__exit__
+        NOTED,
+        NOTED.discard,
+        Tensor.untyped_storage,
+        torch_function_guard,
+        _switch.__enter__,
+        _switch.__exit__,
+        is_function_mode_on,
     )
 
 

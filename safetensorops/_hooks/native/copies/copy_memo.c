@@ -1,10 +1,11 @@
 /* Enters a copy without running Python, if Python has judged one like it and left a plan. */
 #include "copies.h"
+#include "../core/address_map.h"
 #include "../core/layout.h"
 #include "../core/notes.h"
 #include "../streams/timeline.h"
 
-enum { SLOTS = 32 };
+enum { SLOTS = 32, SPANS = 64 };
 enum {
     PLAN_QUEUE, PLAN_STREAM_TOKEN, PLAN_STREAM, PLAN_HOST_SIDE, PLAN_DEVICE_SIDE, PLAN_IS_HELD,
     PLAN_KEEP, PLAN_WEIGHT, PLAN_FOLLOW_UP, PLAN_WHEN_FULL, PLAN_FIELDS
@@ -22,6 +23,13 @@ typedef struct {
 } Copy;
 
 typedef struct {
+    const PyObject *side;
+    const StorageImpl *storage;
+    int64_t start, length;
+    PyObject *span; /* it holds only numbers and its side */
+} CachedSpan;
+
+typedef struct {
     PyObject_HEAD
     PyObject *is_observed, *storage_of, *base_of;
     PyTypeObject *entry_type, *span_type, *region_type;
@@ -31,6 +39,7 @@ typedef struct {
     size_t next;
     Likeness likenesses[SLOTS];
     PyObject *plans[SLOTS];
+    CachedSpan spans[SPANS];
 } CopyMemo;
 
 /* The number of elements, if both tensors have them in one block and in the same order; else 0. */
@@ -113,19 +122,28 @@ static PyObject *find_plan(CopyMemo *memo, const Likeness *likeness)
     return found;
 }
 
-static PyObject *span_of(const CopyMemo *memo, PyObject *side, PyObject *object, int64_t elements)
+/* A loop copies between the same few places again and again, so its spans are made once. */
+static PyObject *span_of(CopyMemo *memo, PyObject *side, PyObject *object, int64_t elements)
 {
     const TensorImpl *tensor = tensor_impl(object);
     const StorageImpl *storage = tensor_storage(tensor);
     intptr_t origin = storage_is_on_host(storage) ? 0 : (intptr_t)storage_data(storage);
-    PyObject *region[] = {
-        PyLong_FromLongLong(origin + tensor_offset(tensor) * tensor_itemsize(tensor)),
-        PyLong_FromLongLong(elements * tensor_itemsize(tensor)), PyTuple_New(0),
-    };
+    CachedSpan wanted = {side, storage, origin + tensor_offset(tensor) * tensor_itemsize(tensor), elements * tensor_itemsize(tensor)};
+    CachedSpan *cached = &memo->spans[address_home(&(AddressMap){.mask = SPANS - 1}, (const char *)storage + wanted.start)];
+    if (cached->side == side && cached->storage == storage && cached->start == wanted.start && cached->length == wanted.length) {
+        return Py_NewRef(cached->span);
+    }
+    PyObject *region[] = {PyLong_FromLongLong(wanted.start), PyLong_FromLongLong(wanted.length), PyTuple_New(0)};
     PyObject *fields[SPAN_FIELDS] = {
         Py_NewRef(side), PyLong_FromVoidPtr((void *)storage), record_of(memo->region_type, region, Py_ARRAY_LENGTH(region)),
     };
-    return record_of(memo->span_type, fields, SPAN_FIELDS);
+    if ((wanted.span = record_of(memo->span_type, fields, SPAN_FIELDS)) != NULL) {
+        PyObject *former = cached->span;
+        *cached = wanted;
+        Py_INCREF(wanted.span);
+        Py_XDECREF(former);
+    }
+    return wanted.span;
 }
 
 static PyObject *entry_of(CopyMemo *memo, const Copy *copy, PyObject *plan)
@@ -148,30 +166,36 @@ static PyObject *entry_of(CopyMemo *memo, const Copy *copy, PyObject *plan)
     return record_of(memo->entry_type, fields, ENTRY_FIELDS);
 }
 
-/* Whether a mode would see torch's getters, or the tensor's base has a weak reference. Those cases are Python's. */
-static bool is_unusual(CopyMemo *memo, PyObject *host)
+/* Whether a mode would see torch's getters. That case is Python's. */
+static bool is_observed(CopyMemo *memo)
 {
-    PyObject *is_observed = PyObject_CallNoArgs(memo->is_observed);
-    PyObject *base = is_observed == Py_False ? PyObject_CallOneArg(memo->base_of, host) : NULL;
-    PyObject *owner = base == Py_None ? host : base;
+    PyObject *answer = PyObject_CallNoArgs(memo->is_observed);
+    Py_XDECREF(answer);
+    return answer != Py_False;
+}
+
+/* So is that of a held tensor whose base has a weak reference. */
+static bool may_have_finalizer(CopyMemo *memo, PyObject *host)
+{
+    PyObject *base = PyObject_CallOneArg(memo->base_of, host), *owner = base == Py_None ? host : base;
     Py_ssize_t offset = owner == NULL ? 0 : Py_TYPE(owner)->tp_weaklistoffset;
-    bool unusual = offset == 0 || FIELD(PyObject *, owner, offset) != NULL;
-    Py_XDECREF(is_observed);
+    bool may_have = offset == 0 || FIELD(PyObject *, owner, offset) != NULL;
     Py_XDECREF(base);
-    return unusual;
+    return may_have;
 }
 
 /* 1 if the copy is entered, 0 if the plan declines it or was withdrawn meanwhile, -1 on an error. */
 static int follow(CopyMemo *memo, const Copy *copy, PyObject *plan, uint64_t generation)
 {
-    PyObject *entry = entry_of(memo, copy, plan), *queue = PyTuple_GET_ITEM(plan, PLAN_QUEUE);
+    bool is_held = PyTuple_GET_ITEM(plan, PLAN_IS_HELD) == Py_True;
+    PyObject *entry = is_held && may_have_finalizer(memo, copy->host) ? NULL : entry_of(memo, copy, plan);
+    PyObject *queue = PyTuple_GET_ITEM(plan, PLAN_QUEUE);
     if (entry == NULL || generation != memo->generation) {
         Py_XDECREF(entry);
         return PyErr_Occurred() ? -1 : 0;
     }
     const TensorImpl *host = tensor_impl(copy->host);
     long long weight = PyLong_AsLongLong(PyTuple_GET_ITEM(plan, PLAN_WEIGHT)) + copy->elements * tensor_itemsize(host);
-    bool is_held = PyTuple_GET_ITEM(plan, PLAN_IS_HELD) == Py_True;
     int is_full = queue_enter((Queue *)queue, entry, weight, is_held ? storage_nbytes(tensor_storage(host)) : 0);
     Py_DECREF(entry);
     if (is_full > 0 && record_own_event(&memo->ledger, (Queue *)queue) == 0) {
@@ -206,9 +230,10 @@ static PyObject *memo_track(PyObject *self, PyObject *const *args, Py_ssize_t co
     }
     Copy copy;
     uint64_t generation = memo->generation;
-    bool is_plain = describe(&copy, args[1], args[2], args[3]) && !is_unusual(memo, copy.host);
+    bool is_plain = describe(&copy, args[1], args[2], args[3]) && !is_observed(memo);
     PyObject *plan = is_plain ? find_plan(memo, &copy.likeness) : NULL;
     int is_done = plan == NULL ? 0 : is_exemption(plan) ? is_exempt(&copy, plan) : follow(memo, &copy, plan, generation);
+    bool is_new = plan == NULL;
     Py_XDECREF(plan);
     if (is_done != 0 || PyErr_Occurred()) {
         return is_done > 0 ? Py_NewRef(Py_None) : NULL;
@@ -217,7 +242,7 @@ static PyObject *memo_track(PyObject *self, PyObject *const *args, Py_ssize_t co
     if (answer == NULL || !(is_plan(answer) || is_exemption(answer))) {
         return answer;
     }
-    if (is_plain && generation == memo->generation) {
+    if (is_plain && is_new && generation == memo->generation) {
         size_t slot = memo->next++ % SLOTS;
         memo->likenesses[slot] = copy.likeness;
         Py_XSETREF(memo->plans[slot], Py_NewRef(answer));
@@ -287,6 +312,9 @@ static void memo_dealloc(PyObject *self)
 {
     CopyMemo *memo = (CopyMemo *)self;
     Py_DECREF(memo_forget(self, NULL));
+    for (size_t i = 0; i < SPANS; i++) {
+        Py_XDECREF(memo->spans[i].span);
+    }
     Py_DECREF(memo->owners[0]);
     Py_XDECREF(memo->owners[1]);
     Py_TYPE(self)->tp_free(self);

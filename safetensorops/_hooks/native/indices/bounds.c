@@ -21,7 +21,7 @@ typedef struct {
 static AddressSet *noted; /* a capsule with a Note for each storage */
 
 static struct {
-    PyObject *discard, *untyped_storage, *torch_function_disabled, *enter, *exit;
+    PyObject *discard, *untyped_storage, *torch_function_disabled, *enter, *exit, *is_mode_on;
 } tools;
 
 static Span span_of(const TensorImpl *tensor)
@@ -62,6 +62,11 @@ static void free_note(PyObject *capsule)
 /* The storage's Python object, which lives exactly as long as the storage. No mode or subclass sees the call. */
 static PyObject *storage_object(PyObject *tensor)
 {
+    PyObject *is_seen = Py_IS_TYPE(tensor, layout.plain_type) ? PyObject_CallNoArgs(tools.is_mode_on) : Py_NewRef(Py_True);
+    Py_XDECREF(is_seen);
+    if (is_seen != Py_True) {
+        return is_seen == NULL ? NULL : PyObject_CallOneArg(tools.untyped_storage, tensor);
+    }
     PyObject *hidden = PyObject_CallNoArgs(tools.torch_function_disabled), *storage = NULL;
     PyObject *entered = hidden == NULL ? NULL : PyObject_CallOneArg(tools.enter, hidden);
     if (entered != NULL) {
@@ -316,8 +321,8 @@ static PyObject *describe_bounds(PyObject *Py_UNUSED(module), PyObject *values)
 static PyObject *keep_bounds_in(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static PyObject *owner; /* of `noted` and the tools */
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &AddressSetType, &noted, &tools.discard, &tools.untyped_storage,
-                          &tools.torch_function_disabled, &tools.enter, &tools.exit)) {
+    if (!PyArg_ParseTuple(args, "O!OOOOOO", &AddressSetType, &noted, &tools.discard, &tools.untyped_storage,
+                          &tools.torch_function_disabled, &tools.enter, &tools.exit, &tools.is_mode_on)) {
         noted = NULL;
         return NULL;
     }
@@ -329,7 +334,7 @@ static PyObject *keep_bounds_in(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef bounds_functions[] = {
     {"keep_bounds_in", keep_bounds_in, METH_VARARGS,
-     "keep_bounds_in(address set, its discard, untyped_storage, torch_function_disabled, its enter, its exit)"},
+     "keep_bounds_in(address set, its discard, untyped_storage, torch_function_disabled, its enter, its exit, is a mode on)"},
     {"describe_bounds", describe_bounds, METH_O, "The four extremes and the moment of their copy, or None."},
     HANDLER(note_result, "note_result(source, args, kwargs, result)"),
     HANDLER(note_write, "note_write(source, destination, args, kwargs, result)"),
