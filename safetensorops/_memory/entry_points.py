@@ -139,10 +139,3 @@ TABLE: dict[str, EntryPoint] = {
         optional_targets("safetensors.torch:_to_ndarray", "safetensors.torch:_tobytes"), _entry(tensor=READ)
     ),
 }
-
-POINTER_USERS = (
-    *(f"torch.Tensor.{name}" for name in ("data_ptr", "const_data_ptr", "new", "numpy")),
-    *map(_storage, ("_get_filename", "copy_", "data_ptr", "fill_", "is_shared")),
-    *SHARING,
-)
-"""They ask a storage for its pointer, and are sound even if it has been freed."""

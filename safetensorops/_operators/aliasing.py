@@ -51,6 +51,8 @@ _SPOILS_OWN_OUTPUT = _Table(
     "mm bmm mv dot vdot matmul linalg_matmul _int_mm _scaled_mm",
     "addmm:mat1,mat2 _addmm_activation:mat1,mat2 addmv:mat,vec addbmm:batch1,batch2 baddbmm:batch1,batch2",
     _REDUCTIONS,
+    "lu_solve:LU_data linalg_multi_dot",
+    *(f"{name}:weight,bias,running_mean,running_var" for name in ("native_batch_norm", "_native_batch_norm_legit")),
     "linear avg_pool2d avg_pool3d ormqr:self searchsorted:sorted_sequence linalg_ldl_solve linalg_matrix_power",
     "linalg_solve_triangular:self linalg_inv linalg_inv_ex inverse linalg_lstsq:self",
 )
@@ -188,9 +190,9 @@ def _differs_from_input(arguments: Arguments, out: Tensor) -> bool:
 
 def _confuses_batch_norm(arguments: Arguments, out: Tensor) -> bool:
     source = arguments["input"]
-    return out.dim() > 1 and (
-        is_channels_last(out) if source.is_contiguous() else not (is_channels_last(source) and is_channels_last(out))
-    )
+    if source.is_contiguous():
+        return is_channels_last(out)
+    return out.dim() > 1 and bool(arguments.get("training", True)) and not is_channels_last(source)
 
 
 _IGNORES_STRIDES_IF: dict[str, Callable[[Arguments, Tensor], bool]] = {

@@ -128,7 +128,8 @@ def _plan(wanted: frozenset[str], lingering: frozenset[Guard]) -> plans.Plan | N
     _announce(wanted)
     with_kernels = CPP_CALLERS.name in wanted and why_inactive(CPP_CALLERS.name) is None
     found = members(wanted, lingering)
-    return plans.Plan(found, with_kernels=with_kernels, after_lingering=_notice_idleness) if found else None
+    after_lingering = _notice_idleness if lingering else None
+    return plans.Plan(found, with_kernels=with_kernels, after_lingering=after_lingering) if found else None
 
 
 def _announce(wanted: frozenset[str]) -> None:

@@ -243,10 +243,10 @@ def gathers_and_scatters_in_place(rank):
 
 
 @repairs(0)
-def flat_collectives_run_no_python_of_ours(rank):
+def synchronous_flat_collectives_run_no_python_of_ours(rank):
     def step():
         dist.all_reduce(flat)
-        dist.broadcast(flat, 0, async_op=True).wait()
+        dist.broadcast(flat, 0)
         dist.all_gather_into_tensor(flat, shard)
         dist.reduce_scatter_tensor(shard, flat)
 

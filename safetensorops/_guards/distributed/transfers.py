@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import weakref
@@ -14,6 +15,7 @@ from safetensorops._checking import causes
 from safetensorops._checking.guards import Operator
 from safetensorops._checking.rule import Followup, Tracker
 from safetensorops._findings import context
+from safetensorops._findings.interruptions import tolerating
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import on_device, option_is_false
 from safetensorops._memory.leases import Lease, Leases
@@ -67,6 +69,7 @@ def _end_all(*_: object) -> None:
 TRANSFERS = Tracker("transfers", on_switch=_end_all)
 _ANY_OPEN = _IS_ANY_OPEN.when_set
 
+atexit.register(_end_all)  # a handle that dies later must not call into a package that is being torn down
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_end_all)
 
@@ -95,7 +98,7 @@ def _begin(call: Call, work: Any) -> None:
     written = call.writes
     read = [tensor for tensor in call.tensors() if not any(tensor is each for each in written)]
     transfer.leases += LEASES.lend(written, transfer, may_be_read=False) + LEASES.lend(read, transfer, may_be_read=True)
-    if len(_open) < 64 or transfer.serial % 64 == 0:
+    if transfer.serial % (len(_open) // 8 + 1) == 0:  # so that each call pays a constant share
         _sweep(before=transfer.serial, has_waited=False)
 
 
@@ -140,11 +143,17 @@ def note_unseen_wait(*_: Any) -> None:
 
 
 def _sweep(*, before: int, has_waited: bool) -> None:
-    for transfer in [each for each in list(_open) if each.serial < before]:
+    for transfer in _begun_before(before):
         if has_waited:
             _excuse(transfer)
         elif (transfer.handle is None or transfer.may_have_been_awaited) and transfer.future and transfer.future.done():
             end(transfer)
+
+
+def _begun_before(serial: int) -> list[Transfer]:
+    with tolerating(RuntimeError):  # another thread has begun or ended one meanwhile
+        return list(itertools.takewhile(lambda transfer: transfer.serial < serial, _open))
+    return [transfer for transfer in list(_open) if transfer.serial < serial]
 
 
 def _excuse(transfer: Transfer) -> None:

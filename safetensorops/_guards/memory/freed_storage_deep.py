@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from safetensorops import _hooks
+from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import EVERY_OPERATOR, Operator
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd, storage_flags, storages
@@ -22,6 +24,7 @@ from safetensorops._guards.memory.freed_storage import (
 )
 from safetensorops._hooks.triggers import READ, WRITTEN, nonempty, watched
 from safetensorops._memory import entry_points
+from safetensorops._memory.access import TOUCH, Access, Kind
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call, tensors_in
 from safetensorops._operators.selectors import ANY_ARGUMENT
@@ -82,14 +85,19 @@ def _settle(storage: UntypedStorage, former_nbytes: int) -> None:
 def lift_marks_unless_data_is_needed(call: Call, /) -> None:
     outs = set(map(id, call.outs)).difference(map(id, call.inputs))
     if not any(is_short(tensor) for tensor in call.tensors(READ, WRITTEN) if id(tensor) not in outs):
-        lift_marks_for_harmless_call(*call.args, **call.kwargs)
+        values = [*call.args, *call.kwargs.values()]
+        _lift_for_this_call([*map(storage_of, tensors_in(values)), *map(storages.untyped, values)])
 
 
-@FREED_STORAGE_DEEP.before(*entry_points.POINTER_USERS, when=watched(_marked.addresses, ANY_ARGUMENT))
-def lift_marks_for_harmless_call(*args: Any, **kwargs: Any) -> None:
-    """A mark would also stop data_ptr(), set_, regrowth and the use of empty views, all of which are sound."""
-    values = [*args, *kwargs.values()]
-    for storage in (*map(storage_of, tensors_in(values)), *map(storages.untyped, values)):
+@on_access(FREED_STORAGE_DEEP, TOUCH | Kind.MOVE | Kind.POINTER, partial(watched, _marked.addresses), operators=False)
+def lift_marks_for_harmless_accesses(accesses: list[Access]) -> None:
+    """A mark would also stop data_ptr(), sharing and the use of empty views, all of which are sound."""
+    harmless = (each for each in accesses if each.kind not in TOUCH or each.tensor is None or not is_short(each.tensor))
+    _lift_for_this_call(each.storage for each in harmless)
+
+
+def _lift_for_this_call(found: Iterable[UntypedStorage | None]) -> None:
+    for storage in found:
         if storage is not None and storage in _marked:
             _hooks.on_call_exit(partial(_mark_if_freed, storage))
             _lift(storage)

@@ -69,7 +69,8 @@ _OPTIONS: dict[str, Any] = {"cache_by_signature": True, "order": Order.LAST}
 @OVERLAPPING_WRITE.before(EVERY_OPERATOR, overload_filter=_is_any_other, when=may_overlap(WRITTEN, READ), **_OPTIONS)
 def separate_operands(call: Call, /) -> object:
     sure = set(map(id, call.writes))
-    written = [each for each in sharing.operands(call, WRITTEN) if id(each.tensor) in sure]
+    # What is written only in some calls, such as a running statistic, is read in the others.
+    written = [each._replace(is_written=id(each.tensor) in sure) for each in sharing.operands(call, WRITTEN)]
     return _separate(call, aliasing.kernel_of(call.schema), written + sharing.operands(call, READ))
 
 

@@ -9,40 +9,19 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, UntypedStorage
 
 from safetensorops import _hooks
-from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import aten
-from safetensorops._checking.rule import Followup, Function, Rule
+from safetensorops._checking.rule import Followup
 from safetensorops._compat import prediction, storage_flags, storages
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._hooks.triggers import Trigger
 from safetensorops._memory import resizing
-from safetensorops._memory.access import Access, Kind
 from safetensorops._memory.geometry import Geometry, bytes_needed
 from safetensorops._operators import corrections
 from safetensorops._operators.call import Call, tensors_in
 from safetensorops._operators.schemas import Role
 
 RESIZES, SET = aten(resizing.RESIZES), aten(resizing.SET)
-
-
-class Reallocation(NamedTuple):
-    storage: UntypedStorage
-    nbytes: int
-
-
-def before_reallocation(rule: Rule, when: Callable[..., Trigger], **options: Any) -> Callable[[Function], Function]:
-    def declare(check: Function) -> Function:
-        @on_access(rule, Kind.MOVE, when, **options)
-        def check_moves(moves: list[Access]) -> None:
-            for move in moves:
-                if move.new_nbytes is not None:
-                    check(Reallocation(move.storage, move.new_nbytes))
-
-        return check
-
-    return declare
 
 
 def forbid_growth(

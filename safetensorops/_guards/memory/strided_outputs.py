@@ -46,7 +46,8 @@ def write_contiguously(call: Call, /) -> object:
         return PASS_UNCACHED if strided and call.operator == "aten::gelu" else None  # oneDNN can be switched on
     if is_dispatch_mode_on():
         return PASS_UNCACHED  # a trace must show the call as it is; the mode's own call of the operator comes here too
-    if predicted_shapes(call) not in (None, [out.shape for out in call.outs]):
+    shapes = dict(zip(map(id, call.outs), predicted_shapes(call) or (), strict=False))
+    if all(shapes.get(id(each.tensor), each.tensor.shape) != each.tensor.shape for each in wrong):
         return None  # torch resizes the output, which makes it contiguous
     read = sharing.operands(call, READ)
     everyone = written + read

@@ -3,12 +3,13 @@
 int selector_from_python(PyObject *description, void *address)
 {
     Selector *selector = address;
-    unsigned long long positions;
-    if (!PyTuple_Check(description) || !PyArg_ParseTuple(description, "KO", &positions, &selector->keywords)) {
+    /* Notes are given their selectors at every call, and PyArg_ParseTuple would cost as much as all the rest. */
+    if (!PyTuple_Check(description) || PyTuple_GET_SIZE(description) != 2 || !PyLong_Check(PyTuple_GET_ITEM(description, 0))) {
         PyErr_Format(PyExc_TypeError, "%R selects no arguments", description);
         return 0;
     }
-    selector->positions = positions;
+    selector->positions = PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(description, 0));
+    selector->keywords = PyTuple_GET_ITEM(description, 1);
     bool valid = selector->keywords == Py_None || PyTuple_Check(selector->keywords);
     for (Py_ssize_t i = 0; valid && selector->keywords != Py_None && i < PyTuple_GET_SIZE(selector->keywords); i++) {
         PyObject *name = PyTuple_GET_ITEM(selector->keywords, i);
