@@ -18,6 +18,7 @@ from benchmarks.timing import fastest_call, median_ratio, median_time, sample_ti
 from tests.isolation import isolated, python
 
 FAULTS = (
+    faults.best_weights_follow_training,
     *(faults.overlapping_write, faults.bad_token_id, faults.failed_resize),
     *(faults.borrowed_data, faults.dropped_transfer, faults.impossible_pool),
 )
@@ -28,10 +29,11 @@ STEPS = 200
 def verdict(ending):
     if ending.outcome in ("crash", "hang"):
         return f"{ending.outcome.upper()}: {ending.detail}"
-    if ending.refused_by:
+    if ending.refused_by or any(not each.repaired for each in ending.findings):
         finding = ending.findings[-1]
         place = f"{os.path.basename(finding.file)}:{finding.line}"
-        return f"REFUSED at {place} [{finding.rule}] {finding.message}. Remedy: {finding.remedy}"
+        action = "REFUSED" if ending.refused_by else "FOUND"
+        return f"{action} at {place} [{finding.rule}] {finding.message}. Remedy: {finding.remedy}"
     if ending.outcome == "ok":
         return " ".join(["SAFE: it ran to its end.", *(f"[{f.rule}] {f.message}" for f in ending.findings)])
     last_line = ending.detail.strip().splitlines()[-1]

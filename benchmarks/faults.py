@@ -9,6 +9,17 @@ from torch import nn
 from tests.simdev import device
 
 
+def best_weights_follow_training():
+    """The best weights are kept without a copy, and restored after further steps"""
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    best, best_weight = model.state_dict(), model.weight.clone()
+    model(torch.ones(4)).backward()
+    optimizer.step()
+    model.load_state_dict(best)
+    assert torch.equal(model.weight, best_weight), "the model still has its last weights, not its best"
+
+
 def overlapping_write():
     """What is written overlaps what is read"""
     tokens = torch.arange(16).view(2, 8)
