@@ -43,6 +43,8 @@ EXPORTED_IN_FLIGHT = Rule(
 
 EXPORTED: Watchlist[list[weakref.ref[Any]]] = Watchlist()
 """Host storages that have been exported. In the strict tier each has its arrays."""
+FILLED_UNSEEN: Watchlist[bool] = Watchlist()
+"""Host storages that a device may fill unknown to the ledger: by a graph, a custom operator or a bare pointer."""
 
 
 # The default tier

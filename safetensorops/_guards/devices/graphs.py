@@ -20,6 +20,7 @@ from safetensorops._compat.streams import Backend
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import places
 from safetensorops._guards.devices.allocations import LIKE_FACTORIES, MAY_ALLOCATE, MODELLED_ON_DEVICE, new_memory
+from safetensorops._guards.devices.arrays import FILLED_UNSEEN
 from safetensorops._guards.devices.blocking import NON_BLOCKING
 from safetensorops._guards.devices.deaths import Deaths, Watch
 from safetensorops._guards.devices.ledger import LEDGER
@@ -95,8 +96,6 @@ _something_moved = Flag()
 
 _in_graphs: Watchlist[bool] = Watchlist()
 _from_pools: Watchlist[bool] = Watchlist()
-FILLED_BY_GRAPHS: Watchlist[bool] = Watchlist()
-"""The host storages into which some graph downloads."""
 
 
 # Capturing
@@ -159,7 +158,7 @@ def _note_operand(capture: _Capture, operand: Operand) -> None:
     if isinstance(tensor, torch.nn.Parameter):
         capture.parameters[autograd.identity(tensor)] = key
     if tensor.is_cpu and operand.is_written:
-        FILLED_BY_GRAPHS.put(storage, True)
+        FILLED_UNSEEN.put(storage, True)
     if (former := capture.used.get(key)) is not None:
         if former.storage() is storage:
             return
@@ -248,6 +247,8 @@ def _find_fault(capture: _Capture) -> tuple[_Used, str] | None:
 @STALE_GRAPH.after(*streams.REPLAYS, when=nonempty(_holding))
 def hold_during_replay(_: object, graph: object, /) -> None:
     """The graph itself may die before its replay has run."""
+    for key in _holding.copy().keys() - _captures.keys():
+        _holding.discard(key)
     if id(graph) in _holding and (capture := _captures.get(id(graph))) is not None and capture.backend is not None:
         entry = Entry(None, Span(REPLAYED, id(graph), Region(0, 0)), None, capture.host_ends, next_tick(), None, 0)
         LEDGER.add([entry], BATCH_BYTES, 0, capture.backend)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from safetensorops._checking.access import on_access
-from safetensorops._checking.guards import Order
+from safetensorops._checking.guards import EVERY_OPERATOR, Order
 from safetensorops._checking.rule import Followup
 from safetensorops._compat import startups, storages, streams
 from safetensorops._compat.backends import is_pinned
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import storage_of
-from safetensorops._guards.devices.arrays import EXPORTED, EXPORTED_IN_FLIGHT
+from safetensorops._guards.devices.arrays import EXPORTED, EXPORTED_IN_FLIGHT, FILLED_UNSEEN
 from safetensorops._guards.devices.blocking import NON_BLOCKING, before_host_waits
+from safetensorops._guards.devices.copy_lifetime import FREED_IN_FLIGHT
 from safetensorops._guards.devices.copy_ordering import OVERWRITTEN_IN_FLIGHT
-from safetensorops._guards.devices.graphs import FILLED_BY_GRAPHS
 from safetensorops._guards.devices.ledger import CAPTURING, LEDGER
 from safetensorops._guards.devices.ledger.records import StreamQueue, Use
 from safetensorops._guards.devices.operands import CONVERSIONS, COPIES, operands_of
@@ -28,10 +28,11 @@ from safetensorops._guards.devices.tracking import QUEUES_FOREIGN_MEMORY, WATCHI
 from safetensorops._guards.memory.lenders import present_extent
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.kernel_log import other_allocator
-from safetensorops._hooks.triggers import READ, nonempty, not_resizable, on_device, watched
+from safetensorops._hooks.triggers import READ, WRITTEN, Trigger, nonempty, not_resizable, on_device, watched
 from safetensorops._memory.access import Access, Kind
 from safetensorops._operators import transfers
 from safetensorops._operators.call import Call, tensors_in
+from safetensorops._operators.selectors import Argument
 from safetensorops._system import raw_memory
 
 LARGEST_SNAPSHOT = 1 << 20
@@ -80,12 +81,36 @@ def note_export(accesses: list[Access]) -> None:
             QUEUES_FOREIGN_MEMORY.set(True)  # a slice of the array may come back as a tensor
 
 
+def _is_pinned_and_unmarked(*arguments: Argument) -> Trigger:
+    return other_allocator(_ordinary, *arguments) & ~watched(FILLED_UNSEEN.addresses, *arguments)
+
+
+@on_access(OVERWRITTEN_IN_FLIGHT, Kind.POINTER, _is_pinned_and_unmarked, operators=False)
+def note_pointer(accesses: list[Access]) -> None:
+    """A kernel, such as one of Triton's, can write pinned memory directly. A snapshot would be taken too soon."""
+    for access in accesses:
+        FILLED_UNSEEN.put(access.storage, True)
+
+
+@OVERWRITTEN_IN_FLIGHT.before(
+    EVERY_OPERATOR,
+    when=other_allocator(_ordinary, READ, WRITTEN),
+    overload_filter=lambda schema: not schema.operator.startswith(("aten::", "c10d::", "prim::")),
+)
+def note_custom_operator(call: Call, /) -> None:
+    for tensor in call.tensors():
+        if (storage := storage_of(tensor)) is not None and tensor.is_cpu:
+            FILLED_UNSEEN.put(storage, True)
+
+
 def _is_exposed(source: Tensor, *, assumes_worst: bool) -> bool:
     """Whether code that no hook sees can write to this source, while nothing that is queued will."""
     storage = storage_of(source)
     if type(source) is not Tensor or storage is None or not source.is_cpu or source.requires_grad:
         return False
-    if storage in FILLED_BY_GRAPHS or LEDGER.copies_meeting(source, only_arriving=True):
+    if not FREED_IN_FLIGHT.is_on():
+        return False  # then no download is tracked
+    if storage in FILLED_UNSEEN or LEDGER.copies_meeting(source, only_arriving=True):
         return False  # its data may still be on its way, ahead of this copy in the stream
     if storage in EXPORTED:
         return True

@@ -1,15 +1,18 @@
 """NumPy or DLPack is at the host's end of a copy."""
 
+import ctypes
 from functools import partial
 
 import torch
 
+from tests import standin
 from tests.simdev import cases
 from tests.simdev.cases.ordering import EARLY, OVERWRITTEN, arrived, arriving, refilled
-from tests.simdev.rigs import N, did_not_wait, numpy, on_device, pinned, resizable, send, settle, stream
+from tests.simdev.rigs import N, did_not_wait, numpy, on_device, pinned, resident, resizable, send, settle, stream
 from tests.standin.runtime import making
 
 EXPORTED = "exported-in-flight"
+DEVICE_TO_HOST = 2
 LARGE = 1 << 19  # elements: too many for a snapshot in the default tier
 
 repaired, noticed, lookalike = (
@@ -165,6 +168,19 @@ def buffer_with_an_array_relays_device_data():
     did_not_wait()
     settle(returned)
     arrived(array)
+
+
+@lookalike(OVERWRITTEN, EXPORTED, on="cuda")
+def buffer_filled_through_its_pointer_is_sent_on():
+    buffer, source, runtime = pinned().zero_(), resident(), ctypes.CDLL(None if standin.IS_LOADED else cuda_runtime())
+    buffer.numpy()
+    pointers = ctypes.c_void_p(buffer.data_ptr()), ctypes.c_void_p(source.data_ptr())
+    runtime.cudaMemcpyAsync(*pointers, ctypes.c_size_t(buffer.nbytes), DEVICE_TO_HOST, None)
+    settle(send(buffer))
+
+
+def cuda_runtime():
+    return f"libcudart.so.{torch.version.cuda.partition('.')[0]}"
 
 
 @lookalike(OVERWRITTEN, EXPORTED)
