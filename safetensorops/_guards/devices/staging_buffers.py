@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import EVERY_OPERATOR, Order
 from safetensorops._checking.rule import Followup
+from safetensorops._checking.scanning import can_scan
 from safetensorops._compat import startups, storages, streams
 from safetensorops._compat.backends import is_pinned
 from safetensorops._compat.switches import no_modes_no_grad
@@ -25,7 +27,7 @@ from safetensorops._guards.devices.ledger.records import StreamQueue, Use
 from safetensorops._guards.devices.operands import CONVERSIONS, COPIES, operands_of
 from safetensorops._guards.devices.owners import mortal_owner
 from safetensorops._guards.devices.tracking import QUEUES_FOREIGN_MEMORY, WATCHING
-from safetensorops._guards.memory.lenders import present_extent
+from safetensorops._guards.memory.lenders import loan_of, present_extent
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.kernel_log import other_allocator
 from safetensorops._hooks.triggers import READ, WRITTEN, Trigger, nonempty, not_resizable, on_device, watched
@@ -112,12 +114,22 @@ def _is_exposed(source: Tensor, *, assumes_worst: bool) -> bool:
         return False  # then no download is tracked
     if storage in FILLED_UNSEEN or LEDGER.copies_meeting(source, only_arriving=True):
         return False  # its data may still be on its way, ahead of this copy in the stream
-    if storage in EXPORTED:
-        return True
+    if not can_scan(source):
+        return False
     if (allocator := storages.allocator_of(storage)) == 0:
-        # Another process may fill shared memory under an event that this stream waits for.
-        return assumes_worst or not storages.is_shared_host_memory(storage)
-    return allocator is not None and allocator in _ordinary and not storages.is_resizable(storage)
+        return _is_lent_by_an_array(storage, assumes_worst=assumes_worst)
+    return storage in EXPORTED or (
+        allocator is not None and allocator in _ordinary and not storages.is_resizable(storage)
+    )
+
+
+def _is_lent_by_an_array(storage: UntypedStorage, *, assumes_worst: bool) -> bool:
+    """A file is seldom refilled, and another process may fill shared memory under an event that this stream awaits."""
+    if (loan := loan_of(storage)) is None:
+        return assumes_worst
+    extent = present_extent(loan.owner)
+    is_there = extent is None or (storage.data_ptr() in extent and storage.data_ptr() + storage.nbytes() <= extent.stop)
+    return is_there and (assumes_worst or not isinstance(loan.owner, mmap.mmap))
 
 
 _FOREIGN = not_resizable(READ) & ~on_device(READ) & ~other_allocator(_ordinary, READ)
