@@ -3,6 +3,7 @@
 Inductor's cache is filled first. Time in the C++ compiler, which the guards cannot change, would only hide their cost.
 """
 
+import gc
 import sys
 import time
 from contextlib import contextmanager
@@ -31,9 +32,15 @@ def compiled_step(backend):
 def compile_timer(backend):
     def sample():
         torch.compiler.reset()
-        step, start = compiled_step(backend), time.process_time()
-        step()
-        return time.process_time() - start
+        step = compiled_step(backend)
+        gc.collect()
+        gc.disable()  # a full collection costs as much as the compiling, and falls where it will
+        try:
+            start = time.process_time()
+            step()
+            return time.process_time() - start
+        finally:
+            gc.enable()
 
     sample()
     return sample
@@ -57,9 +64,10 @@ def sample_steps(seconds):
     return sample_times(setups, {"A compiled step": lambda: timers[present[0]]()}, seconds=seconds)
 
 
-def main(seconds=30):
+def main(seconds=40):
     torch.set_num_threads(1)
     timers = {f"Compiling a step with {backend}": compile_timer(backend) for backend in ("aot_eager", "inductor")}
+    gc.freeze()  # or each collection would walk all of torch
     samples = sample_times(TIERS, timers, seconds=0.8 * seconds)
     samples |= sample_steps(0.2 * seconds)
     others = [name for name in TIERS if name != PLAIN]
