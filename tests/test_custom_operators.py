@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import re
+import weakref
 
 import pytest
 import torch
@@ -104,6 +105,17 @@ def test_each_signature_costs_one_look_and_endless_new_ones_none():
         for size in range(7, 300):
             same(torch.ones(size), size)
     assert len(looks) == 65
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("fake", [torch.empty_like, lambda x: x.view(7)], ids=["sound", "failing"])
+def test_look_keeps_nothing_alive_and_draws_no_number(fake, strict, without_gc):
+    noisy = define("(Tensor x) -> Tensor", torch.neg, lambda x: fake(torch.rand_like(x)))
+    x, state = torch.ones(4), torch.get_rng_state()
+    with guard(strict=strict):
+        storages = [weakref.ref(each.untyped_storage()) for each in (x, noisy(x))]
+        del x
+        assert [each() for each in storages] == [None, None] and torch.equal(torch.get_rng_state(), state)
 
 
 def test_honest_operators_are_left_alone(caplog):
