@@ -19,6 +19,7 @@ import safetensorops
 from benchmarks.markdown import duration, ratio, table
 from benchmarks.setups import DEFAULT, PLAIN, DispatchMode, FunctionMode, installed
 from benchmarks.timing import median_ratio, median_time, sample_times
+from safetensorops._guards.devices.order_tracking import LOGGED_ON_ONE_STREAM
 from tests import standin
 from tests.standin import runtime
 
@@ -102,9 +103,13 @@ def main():
     runtime.start(is_eager=True)
     programs = (language_model_programs() if find_spec("transformers") else {}) | small_programs()
     timers = {name: timer(*program) for name, program in programs.items()}
-    if options.second_stream:
-        with guarded(), torch.cuda.stream(torch.cuda.Stream()):
-            pass
+    with guarded():
+        if options.second_stream:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                pass
+        operand = torch.ones(1).cuda()
+        for _ in range(LOGGED_ON_ONE_STREAM):  # as any job's first moments do
+            operand.clone()
 
     setups = {PLAIN: nullcontext, DEFAULT: guarded, "function mode": FunctionMode, "dispatch mode": DispatchMode}
     samples = sample_times(setups, timers, seconds=options.seconds, costly=("function mode", "dispatch mode"))

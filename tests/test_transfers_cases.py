@@ -59,7 +59,7 @@ def test_lookalike_is_left_alone(case, rig, options):
     checks.is_left_alone(case, rig, **options)
 
 
-@cases("lookalike", has_core=False, where=lambda case: not case.needs_repairs)
+@cases("lookalike", has_core=False)
 def test_lookalike_is_left_alone_without_repairs(case, rig):
     checks.is_left_alone(case, rig, repair=False)
 

@@ -28,8 +28,6 @@ class Case(NamedTuple):
     needs_numpy: bool = False
     is_only_prevented: bool = False
     """Its repair is a precaution, and without repairs the fault cannot be told from a correct program."""
-    needs_repairs: bool = False
-    """It is correct only because memory is held, as when a source is a temporary."""
 
     @property
     def family(self):

@@ -228,18 +228,18 @@ def fetched_and_freed(make):
     settle(fetched)
 
 
-@repaired(FREED, on="sim")
+@repaired(FREED, on="sim", needs_core=True)
 def side_stream_memory_freed_under_the_default_stream():
     fetched_and_freed(on_device)
 
 
-@repaired(FREED, on="sim")
+@repaired(FREED, on="sim", needs_core=True)
 def result_of_a_side_stream_freed_under_the_default_stream():
     operand = on_device()
     fetched_and_freed(lambda: operand * 1)
 
 
-@repaired(FREED, on="sim")
+@repaired(FREED, on="sim", needs_core=True)
 def storage_regrown_on_a_side_stream_and_freed_under_the_default_stream():
     def regrow():
         emptied[0].untyped_storage().resize_(emptied[0].nbytes)
