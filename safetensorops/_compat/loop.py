@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetensorops._compat import private
+from safetensorops._compat import layout, private
 from safetensorops._compat.switches import no_modes_with_grad
 from safetensorops._system import frames
 
@@ -40,7 +40,7 @@ INIT_FILE = nn.init.calculate_gain.__code__.co_filename
 
 
 def why_no_steps() -> str | None:
-    return None if STEP_CODE else "this torch does not wrap its optimizers' steps"
+    return layout.why_no_offsets() if STEP_CODE else "this torch does not wrap its optimizers' steps"
 
 
 def _caller_running(*codes: CodeType | None) -> FrameType | None:

@@ -15,11 +15,12 @@ _SIZES = {
     32: "hidden_size d_model n_embd embed_dim emb_dim dim embedding_size word_embed_proj_dim lru_width",
     64: "intermediate_size ffn_dim d_ff n_inner d_inner dff encoder_ffn_dim decoder_ffn_dim ffn_hidden_size hidden_dim",
     16: "moe_intermediate_size shared_expert_intermediate_size head_dim d_kv kv_lora_rank q_lora_rank v_head_dim",
-    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
+    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim chunk_size mamba_chunk_size"
+    " mamba_d_state state_size ssm_state_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers "
     "num_attention_heads n_head n_heads num_heads num_key_value_heads encoder_attention_heads decoder_attention_heads "
-    "num_experts_per_tok",
+    "num_experts_per_tok moe_k",
     1: "n_group topk_group first_k_dense_replace",
     99: "vocab_size",
 }
