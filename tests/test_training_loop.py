@@ -95,6 +95,19 @@ def weight_is_tied_or_parametrized_after_the_optimizer():
 
 
 @correct
+def inputs_are_optimised_through_a_later_network():
+    image, spare = nn.Parameter(torch.ones(2, 4)), nn.Parameter(torch.ones(7))
+    optimizers = torch.optim.SGD([image, spare], lr=0.1), torch.optim.SGD([spare], lr=0.1)
+    model = network()
+    for optimizer in optimizers:
+        fit(model, optimizer, image)
+    first, second = nn.Parameter(torch.ones(2, 4)), nn.Parameter(torch.ones(2, 4))
+    optimizer, model = torch.optim.SGD([first, second], lr=0.1), network()
+    optimizer.step()
+    fit(lambda _: model(first + second), optimizer)
+
+
+@correct
 def lazy_layer_and_a_later_model():
     model = nn.ModuleList([network(), nn.LazyLinear(1)])
     optimizer = descent(model)
@@ -370,6 +383,17 @@ def test_step_in_a_block_that_turns_autocast_off():
             assert not torch.equal(model(BATCH), before)
 
     assert rules_of(found_in(program, "stale-autocast")) == ["stale-autocast"]
+
+
+def test_guards_that_are_on_only_inside_each_block():
+    model = network()
+    optimizer = descent(model, momentum=0.9)
+    for _ in range(2):
+        state = optimizer.state_dict()
+        with torch.autocast("cpu"), safetensorops.guard():
+            optimizer.load_state_dict(state)
+            fit(model, optimizer, steps=1)
+    assert not safetensorops.findings()
 
 
 def test_program_that_clears_the_casts_itself():

@@ -64,6 +64,7 @@ MISTAKES = {
 
 CORRECT = [
     "x[1][0] = 1\nx[1:][mask[1:]] = 2\nx.view(-1)[3] = 1\nx.data[0].zero_()\nx.detach().mul_(2)",
+    "kept = torch.ones(2, requires_grad=True)\nwith torch.no_grad():\n kept.data.requires_grad_().zero_()",
     "x[mask] += 1\nx[mask, 0] = 1\nkept = x[mask]\nkept[0] = 1\nkept[0].zero_()\nkept.add_(1)",
     "print(x[mask].clamp_(0, 1))\nkept = x[mask].add_(1)",
     "kept = [x[mask]]\nkept[0][0] = 1\ntorch.relu_(*kept)\ntorch._foreach_add_(kept, 1)\nnn.init.zeros_(kept[0])",
@@ -130,8 +131,8 @@ def rows_of_a_tensor_in_random_order():
 
 @changing
 def list_of_arrays_in_dicts():
-    stored = [np.ones(3) for _ in range(6)]
-    epochs(Samples(lambda index: {"label": 1, "image": halved(stored[index])}))
+    stored, mask = [np.ones(3) for _ in range(6)], torch.ones(3)
+    epochs(Samples(lambda index: {"label": 1, "mask": mask, "image": halved(stored[index])}))
 
 
 @changing

@@ -112,6 +112,19 @@ def test_a_constructor_leaves_it_empty(make, is_buffer):
     assert safetensorops.findings()[0].cause == line_with(Layer.__init__, "values =")
 
 
+def test_an_initialiser_may_compute_a_shape_from_it():
+    def reset_parameters(layer, is_written):
+        values = torch.ones_like(layer.weight + torch.ones(4))
+        return layer.weight.data.copy_(values) if is_written else layer.weight
+
+    safetensorops.install()
+    reset_parameters(Layer(None), True).sum()
+    assert named() == []
+    layer = Layer(None)
+    reset_parameters(layer, False).sum()
+    assert named() == [("Layer.weight", 1)]
+
+
 def test_parameters_outside_any_module():
     safetensorops.install()
     nn.Parameter(torch.Tensor(torch.Size([2]))).sum()

@@ -74,7 +74,10 @@ def test_torchs_own_samples_of_the_most_guarded_operations():
 def survey_architectures():
     surveyed = list(architectures.survey())
     assert sum(outcome is True for _, outcome, _ in surveyed) >= 100
-    assert [(name, str(finding)) for name, _, findings in surveyed for finding in findings] == []
+    found = {(name, finding.rule): str(finding) for name, _, findings in surveyed for finding in findings}
+    for name in "gemma3", "t5gemma2":  # their default configurations build AvgPool2d(0), for images
+        found.pop((name, "pool-arguments"), None)
+    assert found == {}
 
 
 @pytest.mark.slow

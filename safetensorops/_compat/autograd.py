@@ -140,6 +140,11 @@ def will_run(node: Node) -> bool:
     return True
 
 
+def _is_backward_compiled() -> bool:
+    """Compiled autograd would trace our hooks into its graph."""
+    return bool(private.find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
+
+
 def _removed_on_exit(on_call_exit: Callable[[Callable[[], None]], object]) -> list[Any]:
     """A list for the handles of hooks."""
     current_node()  # if it is missing, that must show here, in a check, and not in the program's backward
@@ -157,6 +162,7 @@ def after_nodes(
     nodes: Iterable[Node], check: Callable[[Node, Any], None], on_call_exit: Callable[[Callable[[], None]], object]
 ) -> None:
     """As `before_nodes`, but call `check(node, gradients)` with what each node has computed."""
+    nodes = () if _is_backward_compiled() else nodes
     hooks = (node.register_hook(lambda gradients, _: check(current_node(), gradients)) for node in nodes)
     _removed_on_exit(on_call_exit).extend(hooks)
 
@@ -165,6 +171,7 @@ def before_nodes(
     nodes: Iterable[Node], check: Callable[[Node], None], on_call_exit: Callable[[Callable[[], None]], object]
 ) -> None:
     """Call `check(node)` as backward reaches each node, until what is given to `on_call_exit` is called."""
+    nodes = () if _is_backward_compiled() else nodes
     _removed_on_exit(on_call_exit).extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
 
 

@@ -74,17 +74,16 @@ def listen_to_legacy_constructors(callback: Callable[[Tensor], None] | None, cle
     _from_core("listen_to_constructors")(*listener)
 
 
-# Owners. The first four never fire needlessly: a check cannot count references once the call has been handed to it.
+# Owners. The first three never fire needlessly: a check cannot count references once the call has been handed to it.
 
 
-def temporary_owner(argument: Argument) -> Trigger:
-    """Nothing but the call holds the tensor, and nothing else its memory, which is from torch's allocator."""
-    return Trigger("temporary_owner", (argument,), reads_tensors=True)
+def writes_temporary(argument: Argument, cleared: ClearedPlaces, cleared_for_views: ClearedPlaces) -> Trigger:
+    """Nothing but the call holds the tensor, and its memory is from torch's allocator.
 
-
-def temporary_view(argument: Argument) -> Trigger:
-    """The same, but its memory has exactly one more owner, such as its base."""
-    return Trigger("temporary_view", (argument,), reads_tensors=True)
+    That has no other owner, or just one if the tensor may be a view. It is one trigger, since every write pays for it.
+    """
+    subject = cleared.addresses, cleared_for_views.addresses
+    return Trigger("writes_temporary", (argument,), subject=subject, reads_tensors=True)
 
 
 def temporary_base(base: Argument, view: Argument) -> Trigger:
@@ -93,13 +92,13 @@ def temporary_base(base: Argument, view: Argument) -> Trigger:
 
 
 def initialises_temporary(argument: Argument, file: str) -> Trigger:
-    """As `temporary_owner`, but the functions of a file make the call, and each holds one more reference."""
+    """The functions of a file make the call, and only they hold the tensor, which is its memory's only owner."""
     return Trigger("initialises_temporary", (argument,), subject=file, reads_tensors=True)
 
 
-def shares_storage(*arguments: Argument) -> Trigger:
+def shares_storage(argument: Argument, *, unless_at: ClearedPlaces | None = None) -> Trigger:
     """The tensor's storage has another owner, if only its own Python object."""
-    return Trigger("shares_storage", arguments, reads_tensors=True)
+    return Trigger("shares_storage", (argument,), subject=unless_at and unless_at.addresses, reads_tensors=True)
 
 
 storage_key: Callable[[Any], int] = _from_core("storage_key")
@@ -151,6 +150,7 @@ def follows_new_parameter(argument: Argument) -> Trigger:
 
 tick: Callable[[], int] = _from_core("tick")
 latest_parameter_time: Callable[[], int] = _from_core("latest_parameter_time")
+snapshots_forgotten_until: Callable[[], int] = _from_core("forgotten_until")
 forget_snapshots: Callable[[], None] = _from_core("forget_snapshots")
 
 note_parameter = _from_core("note_parameter")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,7 @@ _REPARAMETRIZERS = (
     ("torch.nn.utils.spectral_norm", "apply"),
     ("torch.nn.utils.prune", "apply"),
 )
+_INITIALISERS = r"__init__|_*(reset|init|initiali[sz]e)_(parameters|params|weights)"
 _POINTER_COMPARERS = ("torch.distributed.fsdp.", "torch.nn.", "torch.serialization")
 
 _dispatch_modes = private.optional("torch._C._len_torch_dispatch_stack", int)
@@ -100,6 +102,12 @@ def is_used_only_for_show() -> bool:
     """Whether a tensor is being printed, or reparametrized. The latter is done before loading, which overwrites all."""
     callers = (("torch._tensor_str", None), *_REPARAMETRIZERS)
     return any(frames.innermost_of(module, function=function) is not None for module, function in callers)
+
+
+def is_in_initialiser() -> bool:
+    """Whether a function that gives weights their first values makes the present call."""
+    frame = frames.of_hooked_call()
+    return frame is not None and re.fullmatch(_INITIALISERS, frame.f_code.co_name) is not None
 
 
 def only_compares_pointers() -> bool:

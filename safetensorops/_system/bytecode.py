@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -12,6 +13,7 @@ _CALLS = frozenset(("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUN
 _FILLERS = frozenset(("CACHE", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "PUSH_NULL", "NOP"))
 _ATTRIBUTES = frozenset(("LOAD_METHOD", "LOAD_ATTR"))
 _VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
+_FAST_HALF = r"(LOAD|STORE)_FAST"
 _STORE_ITEM = "STORE_SUBSCR"
 
 PLAIN_CALL = "()"
@@ -52,10 +54,6 @@ class _Step(NamedTuple):
     """Of the stack after it. Depths compare only within a stretch that has no branch."""
     is_jump_target: bool
 
-    @property
-    def names(self) -> tuple[object, ...]:
-        return self.argument if isinstance(self.argument, tuple) else (self.argument,)
-
 
 @lru_cache(maxsize=16)
 def _steps(code: CodeType) -> list[_Step]:
@@ -63,7 +61,12 @@ def _steps(code: CodeType) -> list[_Step]:
     for each in dis.get_instructions(code):
         depth += dis.stack_effect(each.opcode, each.arg, jump=False)
         is_target |= each.is_jump_target
-        if each.opname not in _FILLERS:
+        if len(halves := re.findall(_FAST_HALF, each.opname)) == 2:  # from 3.13 on, two may be fused into one
+            between = depth - (1 if halves[1] == "LOAD" else -1)
+            steps.append(_Step(f"{halves[0]}_FAST", each.offset, each.argval[0], between, is_target))
+            steps.append(_Step(f"{halves[1]}_FAST", each.offset, each.argval[1], depth, False))
+            is_target = False
+        elif each.opname not in _FILLERS:
             steps.append(_Step(each.opname, each.offset, each.argval, depth, is_target))
             is_target = False
     return steps
@@ -101,7 +104,7 @@ def _names_along(steps: list[_Step], index: int | None) -> list[object]:
             index -= 1
         else:
             is_called = consumer in _CALLS
-            return [*names, step.names[-1], *[PLAIN_CALL] * is_called] if step.opname.startswith(_VARIABLES) else names
+            return [*names, step.argument, *[PLAIN_CALL] * is_called] if step.opname.startswith(_VARIABLES) else names
         consumer = step.opname
     return names
 
@@ -133,10 +136,10 @@ def is_operand_idle(frame: FrameType, *, of_argument: bool) -> bool:
     operand = steps[callee + 1 if of_argument else callee - 1]
     if not operand.opname.startswith(_VARIABLES) or (of_argument and steps[callee + 2].opname in _ATTRIBUTES):
         return operand.opname in _CALLS
-    name, code = operand.names[0 if of_argument else -1], frame.f_code
+    name, code = operand.argument, frame.f_code
     if _is_only_repeated(steps, index, name):
         return True
-    is_read_later = any(step.opname.startswith(_VARIABLES) and name in step.names for step in steps[index:])
+    is_read_later = any(step.opname.startswith(_VARIABLES) and name == step.argument for step in steps[index:])
     is_given = name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return not (is_read_later or is_given or name in _loop_variables(steps))
 
@@ -145,10 +148,10 @@ def _is_only_repeated(steps: list[_Step], call: int, name: object) -> bool:
     """Whether the call is inside a `for _ in ...` that has not set this variable."""
     for index in reversed(range(call)):
         step = steps[index]
-        if step.opname.startswith("STORE_") and name in step.names:
+        if step.opname.startswith("STORE_") and name == step.argument:
             return False
         if step.opname == "FOR_ITER" and isinstance(step.argument, int) and step.argument > steps[call].offset:
-            return steps[index + 1].names[0] == "_"
+            return steps[index + 1].argument == "_"
     return False
 
 
@@ -156,7 +159,8 @@ def _loop_variables(steps: list[_Step]) -> Iterator[object]:
     is_binding = False
     for step in steps:
         is_binding = step.opname == "FOR_ITER" or (is_binding and step.opname.startswith(("STORE_", "UNPACK_")))
-        yield from step.names if is_binding else ()
+        if is_binding:
+            yield step.argument
 
 
 class Exchange(NamedTuple):
@@ -198,4 +202,4 @@ def _store_since_kept(steps: list[_Step], store: int) -> int | None:
     if first is None or steps[first].opname != _STORE_ITEM or not steps[first + 1].opname.startswith(_VARIABLES):
         return None
     kept = _producer(steps, first, depth)
-    return first if kept is not None and steps[kept].names[0] == steps[first + 1].names[0] else None
+    return first if kept is not None and steps[kept].argument == steps[first + 1].argument else None

@@ -33,6 +33,8 @@ def _tiny_config(model_type):
     usual = vars(CONFIG_MAPPING[model_type]())
     options = {name: size for size, names in _SIZES.items() for name in names.split() if usual.get(name) is not None}
     options |= {name: 1 for name in usual if name.endswith("_token_id")}
+    if usual.get("is_encoder_decoder"):
+        options["decoder_start_token_id"] = 1
     return CONFIG_MAPPING[model_type](**options)
 
 

@@ -29,6 +29,7 @@ from safetensorops._memory.regions import Region
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import Call
 from safetensorops._operators.schemas import Schema
+from safetensorops._operators.selectors import Argument
 from safetensorops._system import frames, raw_memory
 
 REPLACED_VALUES = Rule(
@@ -120,7 +121,7 @@ def _is_in_place(schema: Schema) -> bool:
     return schema.operator.startswith("aten::") and (schema.operator.endswith("_") or "out" in schema.having(WRITTEN))
 
 
-_MAY_BE_UNSEEN = (shares_storage(WRITTEN) & _writes_without_alias.elsewhere) | watched(_given_to_functions, WRITTEN)
+_MAY_BE_UNSEEN = shares_storage(WRITTEN, unless_at=_writes_without_alias) | watched(_given_to_functions, WRITTEN)
 
 
 @REPLACED_VALUES.before(EVERY_OPERATOR, when=_MAY_BE_UNSEEN, overload_filter=_is_in_place)
@@ -137,8 +138,8 @@ def note_write(call: Call, /) -> None:
             _note_write(tensor)
 
 
-def _may_be_saved(*arguments: Any) -> Trigger:
-    return shares_storage(*arguments) | held(arguments[0])
+def _may_be_saved(argument: Argument) -> Trigger:
+    return shares_storage(argument) | held(argument)
 
 
 @REPLACED_VALUES.before(

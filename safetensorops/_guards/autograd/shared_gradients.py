@@ -10,7 +10,7 @@ from safetensorops import _hooks
 from safetensorops._checking.guards import EVERY_OPERATOR
 from safetensorops._checking.rule import Rule
 from safetensorops._compat import autograd
-from safetensorops._compat.tensors import PLAIN_TYPES
+from safetensorops._compat.tensors import is_real
 from safetensorops._guards.autograd.needed_values import check_at_use
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.training import called_from, storage_key
@@ -52,7 +52,8 @@ def note_python(*_: Any) -> None:
 @SHARED_GRADIENT.before(autograd.RUN_BACKWARD, when=nonempty(_python_in_graphs))
 def follow_gradients(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
     _python_in_graphs.discard(1)
-    nodes, backward = list(autograd.nodes_behind(tensors)), _Pass()
+    nodes = list(autograd.nodes_behind(tensors))
+    backward = _Pass(nodes)
     _hooks.on_call_exit(backward.end)
     check_at_use(SHARED_GRADIENT, nodes, lambda _, node: backward.take(node))
     givers = (node for node in nodes if node.next_functions)
@@ -62,7 +63,8 @@ def follow_gradients(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
 class _Pass:
     """Mirrors the engine's buffers, in which each node's gradients wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: list[autograd.Node]) -> None:
+        self._nodes = nodes  # or their ids would not last
         self._storages: dict[int, dict[int, int]] = {}
         """By a node's id and input, the storage of what waits there. It is 0 for a sum, which is the engine's own."""
 
@@ -71,7 +73,7 @@ class _Pass:
             if gradient is None or node is None:
                 continue
             inputs = self._storages.setdefault(id(node), {})
-            if position in inputs or type(gradient) not in PLAIN_TYPES or gradient.is_nested:
+            if position in inputs or not is_real(gradient) or gradient.is_nested:
                 _forget(inputs.get(position, 0), (id(node), position))
                 inputs[position] = 0
             elif storage := inputs.setdefault(position, storage_key(gradient)):

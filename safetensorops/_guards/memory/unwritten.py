@@ -103,6 +103,8 @@ def _report_use(call: Call) -> None:
     if not used or fresh_memory.is_used_only_for_show():
         return
     notes = [(each, note) for each in used if (note := fresh_storages.note_if_unchanged(each)) is not None]
+    if not call.writes and fresh_memory.is_in_initialiser():  # it may want a shape, as in `ones_like(weight + offset)`
+        notes = [(tensor, note) for tensor, note in notes if note.origin.maker is Maker.OTHER]
     suspects = [(tensor, note) for tensor, note in notes if _reads_unwritten_part(call, tensor, note)]
     _name_members(suspects)
     if faults := [note for _, note in suspects if _is_sure(call, note)]:

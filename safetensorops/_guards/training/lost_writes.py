@@ -11,17 +11,11 @@ from torch import Tensor
 
 from safetensorops._checking.guards import EVERY_OPERATOR, aten
 from safetensorops._checking.rule import Rule
-from safetensorops._compat import loop
+from safetensorops._compat import loop, storages
 from safetensorops._compat.switches import no_modes_with_grad
 from safetensorops._compat.tensors import base_of, is_real
 from safetensorops._findings import places
-from safetensorops._hooks.training import (
-    ClearedPlaces,
-    initialises_temporary,
-    temporary_base,
-    temporary_owner,
-    temporary_view,
-)
+from safetensorops._hooks.training import ClearedPlaces, initialises_temporary, temporary_base, writes_temporary
 from safetensorops._hooks.triggers import WRITTEN
 from safetensorops._operators.call import Call
 from safetensorops._operators.routes import Style
@@ -66,8 +60,7 @@ def _has_one_target(schema: Schema) -> bool:
 
 
 @LOST_WRITE.after(*aten("__setitem__"), when=temporary_base("self", "value") & _harmless.elsewhere)
-@LOST_WRITE.after(EVERY_OPERATOR, when=temporary_owner(WRITTEN) & _harmless.elsewhere, overload_filter=_has_one_target)
-def check_temporary(call: Call, /) -> None:
+def check_augmented_assignment(call: Call, /) -> None:
     if (frame := frames.of_hooked_call()) is None:
         return
     if _is_bare_write(frame, call):
@@ -77,14 +70,18 @@ def check_temporary(call: Call, /) -> None:
 
 
 @LOST_WRITE.after(
-    EVERY_OPERATOR, when=temporary_view(WRITTEN) & _views_of_live_tensors.elsewhere, overload_filter=_has_one_target
+    EVERY_OPERATOR, when=writes_temporary(WRITTEN, _harmless, _views_of_live_tensors), overload_filter=_has_one_target
 )
-def check_view_of_temporary(call: Call, /) -> None:
+def check_temporary(call: Call, /) -> None:
     if (frame := frames.of_hooked_call()) is None:
         return
-    if _holders_of_base(call.tensors(WRITTEN)[0]) == _holders_of_unheld_base() and _is_bare_write(frame, call):
+    may_be_bare = bytecode.assigns_item(frame) or bytecode.drops_result(frame)
+    if may_be_bare and not _is_sole_owner(call.tensors(WRITTEN)[0]):
+        _views_of_live_tensors.add(frame)
+    elif may_be_bare and _is_bare_write(frame, call):
         _flag_lost_write(call)
     else:
+        _harmless.add(frame)
         _views_of_live_tensors.add(frame)
 
 
@@ -100,6 +97,13 @@ def check_initialised_temporary(call: Call, /) -> None:
     is_direct = bytecode.names_called(frame)[:1] == [initialiser]
     if is_direct and _MEANT_AS_SCRATCH.isdisjoint(bytecode.names_in_arguments(frame)):
         _flag_lost_write(call)
+
+
+def _is_sole_owner(temporary: Tensor) -> bool:
+    """Whether no other tensor has its memory, but for a base that only it holds."""
+    if (holders := _holders_of_base(temporary)) is not None:
+        return holders == _holders_of_unheld_base()
+    return storages.tensor_count(temporary.untyped_storage()) == 1
 
 
 def _holders_of_base(view: Tensor) -> tuple[int, int] | None:

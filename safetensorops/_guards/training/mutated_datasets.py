@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -126,17 +127,20 @@ class _Epoch:
         stored = self._stored_owners(batch)
         for index in self._positions:
             checksums = {span: span.checksum() for span in self._spans.get(index, ()) if span.owner in stored}
-            earlier = followed.checksums.get(index, {})
-            followed.checksums[index] = checksums
-            if any(span in earlier and self._intact.get(span, now) != now for span, now in checksums.items()):
-                changed.append(index)
+            earlier, followed.checksums[index] = followed.checksums.get(index, {}), checksums
+            changed += [
+                (index, span)
+                for span, now in checksums.items()
+                if span in earlier and self._intact.get(span, now) != now
+            ]
         self._due -= self._positions.keys()
         self._owners = {}
-        addresses = [{span.address for span in each} for each in followed.checksums.values()]
-        is_scratch = len(set[int]().union(*addresses)) < sum(map(len, addresses))
-        self.is_done = bool(changed) or is_scratch or not any(addresses)
-        if changed and not is_scratch and len(addresses) > 1:
-            message = f"fetching sample {changed[0]} of {self._name} has changed the stored sample, as each epoch will"
+        users = Counter(span.address for each in followed.checksums.values() for span in each)
+        own = {address for address, count in users.items() if count == 1}  # any other is scratch, or a constant
+        faulty = [index for index, span in changed if span.address in own and len(followed.checksums) > 1]
+        self.is_done = bool(faulty) or not own
+        if faulty:
+            message = f"fetching sample {faulty[0]} of {self._name} has changed the stored sample, as each epoch will"
             MUTATED_DATASET.flag(message, cause=self._cause)
 
     def _stored_owners(self, batch: Any) -> set[int]:

@@ -13,7 +13,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._compat import loop
 from safetensorops._findings import places
 from safetensorops._guards.training import steps
-from safetensorops._guards.training.snapshots import ALIASED_SNAPSHOT
+from safetensorops._guards.training.snapshots import ALIASED_SNAPSHOT, SNAPSHOTS
 from safetensorops._hooks import AddressSet, training
 from safetensorops._hooks.training import Event, storage_key
 from safetensorops._hooks.triggers import nonempty
@@ -52,7 +52,7 @@ class _Exposure:
 _exposures = steps.ObjectNotes(_Exposure)
 
 
-@ALIASED_SNAPSHOT.after(_GIVE, _LOAD)
+@SNAPSHOTS.after(_GIVE, _LOAD)
 def note_exposure(_: object, optimizer: Optimizer, /, *__: Any, **___: Any) -> None:
     _exposures[optimizer].latest = Event(training.tick(), causes.now())
 
@@ -60,9 +60,9 @@ def note_exposure(_: object, optimizer: Optimizer, /, *__: Any, **___: Any) -> N
 @ALIASED_SNAPSHOT.before(_LOAD)
 def check_own_state(optimizer: Optimizer, /, state_dict: Any) -> None:
     exposure = _exposures[optimizer].latest
-    if exposure is None or steps.last_step_of(optimizer) < exposure.time or not isinstance(state_dict, dict):
+    if exposure is None or not training.snapshots_forgotten_until() < exposure.time < steps.last_step_of(optimizer):
         return
-    if not _memory_of(state_dict.get("state")).isdisjoint(_state_memory(optimizer)):
+    if isinstance(state_dict, dict) and not _memory_of(state_dict.get("state")).isdisjoint(_state_memory(optimizer)):
         ALIASED_SNAPSHOT.flag(
             f"the dict holds this {type(optimizer).__name__}'s own state, which steps have changed since it was taken",
             cause=places.format_location(*exposure.location),

@@ -10,7 +10,7 @@ import torch
 
 from safetensorops._checking import causes
 from safetensorops._checking.guards import aten
-from safetensorops._checking.rule import Rule
+from safetensorops._checking.rule import Rule, Tracker
 from safetensorops._compat import loop
 from safetensorops._findings import places
 from safetensorops._guards.training import steps
@@ -18,12 +18,25 @@ from safetensorops._hooks import AddressSet, training
 from safetensorops._hooks.triggers import nonempty
 from safetensorops._operators.call import Call
 
+_open_steps = AddressSet()
+"""The latest of each thread. A block that ends right after its step is correct, so the finding waits for a use."""
+
+
+def _forget_steps(_: bool) -> None:
+    """A block may end while the guards are off."""
+    for thread in _open_steps.copy():
+        _open_steps.discard(thread)
+
+
+_BLOCK_ENDS = Tracker("autocast-blocks", on_switch=_forget_steps)
+
 STALE_AUTOCAST = Rule(
     "stale-autocast",
     summary="An autocast block goes on after an optimizer's step, and computes with the weights from before it.",
     explanation="Autocast casts each weight once, and keeps the cast until the outermost block ends. With one block "
     "round the whole loop, forward never sees what the optimizer does, and the loss stays where it began.",
     remedy="enter autocast anew in each step, round forward and the loss alone",
+    needs=(_BLOCK_ENDS,),
     unsupported=loop.why_no_steps,
 )
 
@@ -45,10 +58,6 @@ class _Step:
     looks_left: int = _MOST_LOOKS
 
 
-_open_steps = AddressSet()
-"""The latest of each thread. A block that ends right after its step is correct, so the finding waits for a use."""
-
-
 @STALE_AUTOCAST.after(steps.STEP_END, when=training.ENDS_STEP_WITH_CACHED_CASTS)
 def clear_casts() -> None:
     optimizer = loop.stepping_optimizer()
@@ -66,7 +75,7 @@ def clear_casts() -> None:
         steps.tell_at_step(optimizer, STALE_AUTOCAST.repaired, _describe("the weights"), cause=_place_of(earlier))
 
 
-@STALE_AUTOCAST.after("torch.clear_autocast_cache", when=nonempty(_open_steps), raw_args=True)
+@_BLOCK_ENDS.after("torch.clear_autocast_cache", when=nonempty(_open_steps), raw_args=True)
 def close_step(*_: Any) -> None:
     _open_steps.discard(threading.get_ident())
 

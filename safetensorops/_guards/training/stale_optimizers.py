@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.parameter import UninitializedParameter
+from torch.nn.parameter import Parameter, UninitializedParameter
 from torch.optim import Optimizer
 
 from safetensorops._checking.modules import Census, Slot
@@ -40,6 +40,8 @@ class _Successor(NamedTuple):
 class _Inquiry:
     homes: dict[int, Slot | None] = field(default_factory=dict)
     """Where the latest census found each of the optimizer's parameters, by its id."""
+    left: set[int] = field(default_factory=set)
+    """The ids of those that it found in no module, and without a gradient."""
     successors: list[_Successor] = field(default_factory=list)
     steps_left: int = 0
 
@@ -54,6 +56,10 @@ def check_parameters() -> None:
     inquiry = _inquiries[optimizer]
     if any(_may_have_left(each, inquiry) for each in loop.parameters_held_by(optimizer) if _lacks_gradient(each)):
         _look_for_successors(optimizer, inquiry)
+    if inquiry.successors and any(
+        id(each) in inquiry.left and not _lacks_gradient(each) for each in loop.parameters_held_by(optimizer)
+    ):
+        inquiry.successors = []  # it is still in use, outside any module
     if not inquiry.successors:
         return
     held = {id(each) for other in steps.live_optimizers() for each in loop.parameters_held_by(other)}
@@ -90,7 +96,7 @@ def _look_for_successors(optimizer: Optimizer, inquiry: _Inquiry) -> None:
     members = list(census.parameters())
     homes = {id(parameter): (module, name) for module, name, parameter in members}
     inquiry.homes = {id(each): Slot.of(*homes[id(each)]) if id(each) in homes else None for each in held}
-    homeless = [each for each in held if id(each) not in homes and each.requires_grad]
+    homeless = [each for each in held if id(each) not in homes and isinstance(each, Parameter) and each.requires_grad]
     left = list(filter(_lacks_gradient, homeless))
     roots = {id(census.root_of(homes[id(each)][0])) for each in held if id(each) in homes}
     holds_master_copies = not roots and len(left) < len(homeless) / 2
@@ -98,14 +104,14 @@ def _look_for_successors(optimizer: Optimizer, inquiry: _Inquiry) -> None:
         return
     trained = {id(each) for other in census.optimizers for each in loop.parameters_held_by(other)}
     shapes = {each.shape for each in left if not isinstance(each, UninitializedParameter)}
-    inquiry.successors, inquiry.steps_left = [], _MOST_STEPS_WITHOUT_GRADIENT
+    inquiry.left, inquiry.successors, inquiry.steps_left = set(map(id, left)), [], _MOST_STEPS_WITHOUT_GRADIENT
     for module, name, parameter in members:
         if id(parameter) in trained or not parameter.requires_grad or isinstance(parameter, UninitializedParameter):
             continue
         is_successor = parameter.shape in shapes
         if creation is not None:
             made = training.creation_of(parameter)
-            is_related = is_successor or not roots or id(census.root_of(module)) in roots
+            is_related = is_successor or len(left) == len(held) > 1 or id(census.root_of(module)) in roots
             is_successor = is_related and made is not None and made.time > creation.time
         if is_successor:
             inquiry.successors.append(_Successor(Slot.of(module, name), census.name_of(module, name)))

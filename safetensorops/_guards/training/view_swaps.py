@@ -48,7 +48,7 @@ _in_progress = _InProgress()
 _harmless = ClearedPlaces()
 
 
-@VIEW_SWAP.before(*aten("__setitem__"), when=shares_storage("value") & _harmless.elsewhere)
+@VIEW_SWAP.before(*aten("__setitem__"), when=shares_storage("value", unless_at=_harmless))
 def check_exchange(call: Call, /) -> None:
     if (frame := frames.of_hooked_call()) is None:
         return

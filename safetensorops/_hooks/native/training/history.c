@@ -179,6 +179,11 @@ static PyObject *forget_snapshots(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     Py_RETURN_NONE;
 }
 
+static PyObject *forgotten_until(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyLong_FromUnsignedLongLong(snapshots_forgotten_until);
+}
+
 PyMethodDef history_functions[] = {
     {"note_parameter", note_parameter, METH_O, "Note that this parameter is made now."},
     {"note_snapshot", (PyCFunction)(void (*)(void))note_snapshot, METH_FASTCALL,
@@ -192,5 +197,6 @@ PyMethodDef history_functions[] = {
     {"latest_parameter_time", latest_parameter_time, METH_NOARGS, "When the latest parameter was made."},
     {"announce_news", announce_news, METH_NOARGS, "Have the next step of each optimizer looked at."},
     {"forget_snapshots", forget_snapshots, METH_NOARGS, "Forget the snapshots so far."},
+    {"forgotten_until", forgotten_until, METH_NOARGS, "When the snapshots were last forgotten."},
     {NULL, NULL, 0, NULL},
 };

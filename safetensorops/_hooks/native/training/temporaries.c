@@ -29,17 +29,14 @@ static inline int64_t owners_of_memory(PyObject *object)
     return storage_is_resizable(storage) && storage_data(storage) != NULL ? storage_use_count(storage) : 0;
 }
 
-bool temporary_owner(const Trigger *trigger, const Call *call)
+bool writes_temporary(const Trigger *trigger, const Call *call)
 {
     PyObject *target = call_first(call, &trigger->first);
-    return target != NULL && is_temporary(target) && owners_of_memory(target) == 1;
-}
-
-bool temporary_view(const Trigger *trigger, const Call *call)
-{
-    PyObject *target = call_first(call, &trigger->first);
-    return target != NULL && is_temporary(target) && owners_of_memory(target) == 2
-           && FIELD(void *, tensor_impl(target), layout.autograd_meta) != NULL; /* which `.data` lacks */
+    int64_t owners = target != NULL && is_temporary(target) ? owners_of_memory(target) : 0;
+    /* A view has autograd's metadata, which `.data` lacks. */
+    bool may_be_view = owners == 2 && FIELD(void *, tensor_impl(target), layout.autograd_meta) != NULL;
+    return (owners == 1 || may_be_view) && PyTuple_Check(trigger->subject) && PyTuple_GET_SIZE(trigger->subject) == 2
+           && !is_place_cleared(PyTuple_GET_ITEM(trigger->subject, may_be_view));
 }
 
 bool temporary_base(const Trigger *trigger, const Call *call)
@@ -77,7 +74,8 @@ static bool storage_is_shared(const void *Py_UNUSED(context), PyObject *item)
 
 bool shares_storage(const Trigger *trigger, const Call *call)
 {
-    return any_operand(call, &trigger->first, storage_is_shared, NULL);
+    return any_operand(call, &trigger->first, storage_is_shared, NULL)
+           && (trigger->subject == Py_None || !is_place_cleared(trigger->subject));
 }
 
 static PyObject *storage_key(PyObject *Py_UNUSED(module), PyObject *object)

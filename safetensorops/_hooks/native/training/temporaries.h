@@ -4,8 +4,7 @@
 
 #include "../triggers/trigger.h"
 
-bool temporary_owner(const Trigger *trigger, const Call *call);
-bool temporary_view(const Trigger *trigger, const Call *call);
+bool writes_temporary(const Trigger *trigger, const Call *call);
 bool temporary_base(const Trigger *trigger, const Call *call);
 bool initialises_temporary(const Trigger *trigger, const Call *call);
 bool shares_storage(const Trigger *trigger, const Call *call);

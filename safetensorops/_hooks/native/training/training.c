@@ -9,11 +9,10 @@
 const TriggerKind training_triggers[] = {
     {"called_from", called_from, SUBJECT_ANY},
     {"at_uncleared_place", at_uncleared_place, SUBJECT_ANY},
-    {"temporary_owner", temporary_owner, NO_SUBJECT},
-    {"temporary_view", temporary_view, NO_SUBJECT},
+    {"writes_temporary", writes_temporary, SUBJECT_ANY},
     {"temporary_base", temporary_base, NO_SUBJECT, HAS_SHARED_MEMORY},
     {"initialises_temporary", initialises_temporary, SUBJECT_ANY},
-    {"shares_storage", shares_storage, NO_SUBJECT},
+    {"shares_storage", shares_storage, SUBJECT_ANY},
     {"is_snapshot", is_snapshot, NO_SUBJECT},
     {"follows_new_parameter", follows_new_parameter, NO_SUBJECT},
     {"ends_step", ends_step, NO_SUBJECT},
