@@ -163,6 +163,13 @@ def host_backend(group: Any) -> str | None:
     return None
 
 
+def name_of(group: Any) -> str | None:
+    """None for a Backend, and for a group that torch.distributed has not made."""
+    with tolerating(RuntimeError, AttributeError):
+        return str(group.group_name)
+    return None
+
+
 def calls_so_far(group: Any) -> int:
     """How many collectives and messages the host's backend has begun, also for callers in C++."""
     return int(group._get_backend(torch.device("cpu"))._get_sequence_number_for_group())

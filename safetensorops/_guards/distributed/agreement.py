@@ -92,7 +92,7 @@ def note_end_of_groups(group_name: str | None = None) -> None:
 @COUNTING.before(*map(Operator, _MESSAGES))
 def count_message(call: Call, /) -> None:
     group = collectives.group_of(call.arguments)
-    if not hasattr(group, "group_name"):  # a Backend does not say whose it is
+    if collectives.name_of(group) is None:  # a Backend does not say whose it is
         _lose_count()
     elif (calls := _calls_of(group, call)) is not None:
         calls.messages[_route_of(call, group.rank())] += 1
@@ -100,9 +100,9 @@ def count_message(call: Call, /) -> None:
 
 def _calls_of(group: Any, call: Call) -> _Calls | None:
     """None unless gloo carries the call, and none of the group's messages has gone unseen."""
-    if not hasattr(group, "group_name") or collectives.host_backend(group) != "gloo":
+    if (name := collectives.name_of(group)) is None or collectives.host_backend(group) != "gloo":
         return None
-    calls = _groups.setdefault(group.group_name, _Calls(is_in_step=collectives.calls_so_far(group) == 0))
+    calls = _groups.setdefault(name, _Calls(is_in_step=collectives.calls_so_far(group) == 0))
     calls.is_in_step &= all(each.is_cpu for each in call.tensors()) or call.operator not in _MESSAGES
     return calls if calls.is_in_step and all(each.is_cpu for each in call.tensors()) else None
 
