@@ -186,7 +186,8 @@ def _supply_memory(tensor: Tensor, former: Former | None) -> None:
         FAILED_RESIZE.repaired(f"{shortage}; it has been grown", remedy="resize the storage itself first")
         return
     if former is not None and FAILED_RESIZE.refuses():
-        former.geometry.impose(tensor, former.storage)
+        with tolerating(RuntimeError):  # if the storage had been freed, the former size does not fit it either
+            former.geometry.impose(tensor, former.storage)
     FAILED_RESIZE.report(f"{shortage} and cannot grow" if FAILED_RESIZE.may_repair() else shortage)
 
 
