@@ -81,6 +81,9 @@ allocating_timeline = _from_core("allocating_timeline")
 unless_ordered = _from_core("unless_ordered")
 """A fast path, after a flag that says whether the first argument is written. It passes what overtakes nothing."""
 
+if_between_devices = _from_core("if_between_devices")
+"""A fast path, which passes a copy unless its ends are on two devices."""
+
 _unordered_kernels = _from_core("unordered_kernels", lambda *_: [])
 
 

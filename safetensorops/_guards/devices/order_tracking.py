@@ -147,8 +147,15 @@ def note_wait_stream(stream: Stream, other: Stream, /) -> None:
         advance(timeline_of(stream), timeline.now())
 
 
-@STREAM_ORDER.after(*CONVERSIONS, when=SWITCHED & BUSY & on_device("self"), outcome=Outcome.NOT_SELF)
-@STREAM_ORDER.after(*COPIES, when=SWITCHED & BUSY & on_device("self") & on_device("src"))
+@STREAM_ORDER.after(
+    *CONVERSIONS,
+    when=SWITCHED & BUSY & on_device("self"),
+    outcome=Outcome.NOT_SELF,
+    native_fast_path=kernel_log.if_between_devices,
+)
+@STREAM_ORDER.after(
+    *COPIES, when=SWITCHED & BUSY & on_device("self") & on_device("src"), native_fast_path=kernel_log.if_between_devices
+)
 def note_copy_between_devices(call: Call, result: Any, /) -> None:
     tensors = tensors_in([call["self"], call.arguments.get("src"), result])
     join({backend_of(tensor.device) for tensor in tensors if is_real(tensor)})

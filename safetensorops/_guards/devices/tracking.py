@@ -149,9 +149,9 @@ def _track_host_end(host: Tensor, far: Tensor | None, backend: Backend, *, arriv
     queue = LEDGER.add([entry], _weight(host), storage.nbytes() if is_held else 0, backend, may_be_done=may_be_done)
     if queue is None:
         return None
-    follow_up = (
-        partial(_protect_device_end, queue, far_side, is_fresh) if may_meet_other_streams(queue.stream) else None
-    )
+    # What the default stream has just allocated is neither another stream's memory nor a prefetched batch.
+    is_at_risk = may_meet_other_streams(queue.stream) and not (is_fresh and not queue.stream.stream_id)
+    follow_up = partial(_protect_device_end, queue, far_side, is_fresh) if is_at_risk else None
     if follow_up is not None and far is not None:
         follow_up(far)
 

@@ -181,6 +181,18 @@ static PyObject *note_work(PyObject *Py_UNUSED(module), PyObject *const *args, P
     return outcome == NULL ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *if_between_devices(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 4 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2])) {
+        return PyErr_Format(PyExc_TypeError, "if_between_devices takes a handler and that handler's three arguments");
+    }
+    Ended ended = {.work = WORK_COPY, .call = call_from_tuple(NULL, args[1], args[2]), .result = args[3]};
+    Whereabouts found = {&ended};
+    any_operand(&ended.call, &EVERY_ARGUMENT, locate, &found);
+    any_result(&ended, locate, &found);
+    return found.is_on_two_devices ? PyObject_Vectorcall(args[0], args + 1, 3, NULL) : Py_NewRef(Py_None);
+}
+
 static PyObject *note_host_wait(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     return settle_current_timelines() < 0 ? NULL : Py_NewRef(Py_None);
@@ -209,6 +221,8 @@ static PyObject *limit_logged_calls(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef kernel_note_functions[] = {
     {"note_work", (PyCFunction)(void (*)(void))note_work, METH_FASTCALL,
      "note_work(kind, reads, writes, option, args, kwargs, result)"},
+    {"if_between_devices", (PyCFunction)(void (*)(void))if_between_devices, METH_FASTCALL,
+     "if_between_devices(handler, args, kwargs, result)"},
     {"note_host_wait", note_host_wait, METH_NOARGS, "The host has waited for the current streams."},
     {"note_fresh_memory", note_fresh_memory, METH_O, "The current stream has allocated this tensor's memory."},
     {"limit_logged_calls", limit_logged_calls, METH_VARARGS,
