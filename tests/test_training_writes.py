@@ -126,7 +126,7 @@ def halved(array):
 @changing
 def rows_of_a_tensor_in_random_order():
     stored = torch.ones(50, 3)
-    epochs(Samples(lambda index: (stored[index].mul_(2), index), 50), shuffle=True)
+    epochs(Samples(lambda index: (stored[index].mul_(2), torch.tensor(index)), 50), shuffle=True)
 
 
 @changing

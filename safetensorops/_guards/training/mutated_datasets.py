@@ -60,6 +60,13 @@ class _Followed:
     epochs: int = 0
     is_done: bool = False
 
+    def forget_dead_storages(self) -> None:
+        """They were fresh, as a label's tensor often is beside a stored image."""
+        dead = {key for key, reference in self.storages.items() if reference() is None}
+        self.storages = {key: reference for key, reference in self.storages.items() if key not in dead}
+        for index, parts in self.checksums.items():
+            self.checksums[index] = {span: checksum for span, checksum in parts.items() if span.owner not in dead}
+
 
 _datasets = ObjectNotes(_Followed)
 
@@ -71,7 +78,8 @@ def follow_epoch(_: None, fetcher: Any, dataset: Any, /, *__: Any, **___: Any) -
         return
     followed = _datasets[dataset]
     followed.epochs += 1
-    if followed.epochs > _EPOCHS or any(reference() is None for reference in followed.storages.values()):
+    followed.forget_dead_storages()
+    if followed.epochs > _EPOCHS or (followed.checksums and not any(followed.checksums.values())):
         followed.is_done = True
     if not followed.is_done:
         epoch = _Epoch(followed, fetcher.auto_collation, type(dataset).__name__, places.format_location(code, 0))
