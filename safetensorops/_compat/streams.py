@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter
+from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -61,7 +62,11 @@ SWITCHES = (
     *("torch.Stream.__enter__", "torch.Stream.__exit__"),
     *(f"torch._C._{backend}_setStream" for backend in ("accelerator", *_BACKENDS)),
 )
-NEW_STREAMS = private.optional_targets("torch._C._CudaStreamBase.__new__", "torch._C._XpuStreamBase.__new__")
+NEW_STREAMS = tuple(
+    path
+    for path in ("torch._C._CudaStreamBase.__new__", "torch._C._XpuStreamBase.__new__")
+    if isinstance(private.find(path), BuiltinFunctionType)  # a build without the backend has a dummy in Python
+)
 """With a `stream_id`, they only make an object for a stream that exists."""
 HOST_REGISTER = private.optional_targets("torch._C._cudart.cudaHostRegister")
 
