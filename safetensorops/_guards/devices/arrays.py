@@ -71,8 +71,12 @@ def _next_use() -> NextUse:
 @on_access(EARLY_READ, Kind.EXPORT, arriving, operators=False)
 def wait_before_array_is_read(accesses: list[Access]) -> None:
     for access in accesses:
-        copies = _copies_met_by_array(access, _next_use(), only_arriving=True)
-        wait_for_copies(EARLY_READ, copies, "memory was exported before the {bytes} bytes of a copy to it had arrived")
+        copies = _copies_met_by_array(access, use := _next_use(), only_arriving=True)
+        if not use.is_put_aside:
+            fault = "memory was exported before the {bytes} bytes of a copy to it had arrived"
+            wait_for_copies(EARLY_READ, copies, fault)
+        elif copies and EARLY_READ.may_repair():
+            LEDGER.wait_for(copies)  # no finding, since the program may well synchronise before it looks
 
 
 @on_access(OVERWRITTEN_IN_FLIGHT, Kind.EXPORT, in_flight, operators=False)
