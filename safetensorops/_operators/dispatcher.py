@@ -10,6 +10,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -36,6 +37,7 @@ _push_mode = private.needed("torch._C._push_on_torch_dispatch_stack")
 _pop_mode = private.needed("torch._C._pop_torch_dispatch_stack")
 _count_modes = private.needed("torch._C._len_torch_dispatch_stack")
 _takes_numbers = private.optional("torch._C._should_allow_numbers_as_tensors", lambda name: False)
+_force_keys = private.optional("torch._C._ForceDispatchKeyGuard")
 _share_kernel = private.optional("torch._C._dispatch_get_computed_kernel_for_dispatch_key")
 
 KERNELS_STAY = _share_kernel is None
@@ -72,10 +74,21 @@ def _would_promote_otherwise(schema: Schema) -> bool:
     )
 
 
+@dynamo.skipped_with_callees
+def _above_autograd() -> AbstractContextManager[None]:
+    """A guard that undoes what the dispatcher has turned off on its way to a kernel, for a signal handler's sake."""
+    if torch.is_inference_mode_enabled() or _force_keys is None:
+        return nullcontext()
+    keys, excluded = private.find("torch._C.DispatchKey"), private.find("torch._C._dispatch_tls_local_exclude_set")()
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(keys, name)) if hasattr(keys, name) else excluded
+    return _force_keys(private.find("torch._C._dispatch_tls_local_include_set")(), excluded)  # type: ignore[no-any-return]
+
+
 class Kernel:
     """Passes one overload's calls on through `route`, which can be hooked."""
 
-    def __init__(self, schema: Schema, relay: Callable[[Any], Any]) -> None:
+    def __init__(self, schema: Schema, relay: Callable[[Any], Any], call_as_kernel: Callable[..., Any]) -> None:
         self._schema, self.name = schema, str(schema)
         self._library: Any = None
         self._call_kernel: Any = None
@@ -84,6 +97,7 @@ class Kernel:
         self._later_keys = _keys_after(self._key)
         self._operands = [index for index, parameter in enumerate(schema.parameters) if parameter.type == "Tensor"]
         self.route = ops_route(schema.operator, schema.overload, relay(self._onward))._replace(style=Style.KERNEL)
+        self._entry = relay(partial(call_as_kernel, _above_autograd, self.route.native))
 
     @staticmethod
     def is_possible(schema: Schema) -> bool:
@@ -133,7 +147,7 @@ class Kernel:
             self._call_kernel = None
             namespace, _, name = self.name.partition("::")
             library = torch.library.Library(namespace, "IMPL")
-            library.impl(name, self.route.native, _KEY, with_keyset=True)
+            library.impl(name, self._entry, _KEY, with_keyset=True)
             self._library = library
 
     def deregister(self) -> None:

@@ -98,7 +98,7 @@ class Plan:
             if key in self.kernels or not any(handlers.concerns(guard, schema) for guard in guards):
                 continue
             if key not in _kernels and dispatcher.Kernel.is_possible(schema):
-                _kernels[key] = dispatcher.Kernel(schema, core.native.relay)
+                _kernels[key] = dispatcher.Kernel(schema, core.native.relay, core.native.call_as_kernel)
             if (kernel := _kernels.get(key)) is not None:
                 self.kernels[key] = kernel
                 self._add_routes([kernel.route])

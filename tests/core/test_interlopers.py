@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safetensorops
 from safetensorops import _hooks
 from safetensorops._compat.switches import no_modes_no_grad
+from safetensorops._runtime import engine
 from tests.core.support import new_rule, only_rules
 
 pytestmark = pytest.mark.skipif(not _hooks.backend().is_native, reason="needs the native core")
@@ -117,3 +118,22 @@ def test_what_a_debugger_raises_in_a_check_reaches_the_program(error):
             states_around(inside, [], partial(sys.settrace, trace))
     finally:
         sys.settrace(former)
+
+
+def test_signal_handler_inside_a_kernel_of_the_strict_tier_has_autograd():
+    if reason := engine.why_inactive("cpp-callers"):
+        pytest.skip(reason)
+    weight, graphs, rule = torch.ones(1, requires_grad=True), [], new_rule("cut-into")
+
+    @rule.requires("aten::_cdist_forward", cache_by_signature=False)
+    def check(p):
+        signal.raise_signal(signal.SIGUSR1)
+
+    former = signal.signal(signal.SIGUSR1, lambda *_: graphs.append((weight * 2).grad_fn is not None))
+    try:
+        with only_rules(rule, engine.RULES["cpp-callers"]):
+            safetensorops.install(strict=True)
+            assert torch.cdist(weight[None], weight[None], p=3).grad_fn is not None
+    finally:
+        signal.signal(signal.SIGUSR1, former)
+    assert graphs == [True]
