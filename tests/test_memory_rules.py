@@ -11,6 +11,7 @@ from torch import nn
 
 import safetensorops
 from safetensorops import UnsafeOperationError, _hooks
+from safetensorops._compat import storages
 from safetensorops._runtime import engine
 from tests.cases import BIG, free
 from tests.cases.autograd import (
@@ -221,3 +222,15 @@ def test_memory_rules_hold_on_every_route(route, rule):
     assert (ending.outcome, [finding.rule for finding in ending.findings], ending.bugs) == ("raised", [rule], ()), (
         ending
     )
+
+
+@pytest.mark.skipif(not _hooks.backend().reads_layout or not storages.OBJECTS_LAST, reason="needs notice of a death")
+@pytest.mark.parametrize("is_dropped_first", [False, True])
+def test_log_reports_what_a_pin_would_have_refused(is_dropped_first):
+    tensors, source = [torch.empty(0)], bytearray(16)
+    with safetensorops.guard("log") as findings:
+        tensors[0].data = torch.frombuffer(source, dtype=torch.float32)
+        for clear in (tensors.clear, source.clear)[:: 1 if is_dropped_first else -1]:
+            clear()
+        torch.ones(1).neg()
+    assert [finding.rule for finding in findings] == ["borrowed-memory"] * (not is_dropped_first)

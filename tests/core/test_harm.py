@@ -89,7 +89,7 @@ GUARDED_CALLS = {
     "freed": free_and_regrow,
     "failed resize": fail_to_resize,
     "autograd": grow_under_a_graph,
-    "new signature": lambda: torch.max_pool1d(torch.ones(1, 1, random.randrange(2, 10**4)), 2),
+    "new signature": lambda: torch.max_pool1d(torch.ones(1, 1, 4), 2, random.randrange(2, 10**6)),
     "values": lambda: torch.sparse_coo_tensor(torch.tensor([[0, 1]]), torch.ones(2), (3,)),
     "layer": lambda: nn.MaxPool2d(2),
     "prediction": lambda: torch.add(SHARED, 1, out=torch.ones(random.randrange(5, 10**4))[:3]),

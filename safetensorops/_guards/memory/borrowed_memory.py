@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -17,7 +14,7 @@ from safetensorops._checking.scripts import follow_into_scripts
 from safetensorops._compat import dlpack, layout, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import UnsafeValueError
-from safetensorops._guards.memory import lenders
+from safetensorops._guards.memory import lenders, unpinned
 from safetensorops._hooks.flag import Flag
 from safetensorops._hooks.triggers import has_no_allocator, is_instance, lost_its_buffer
 from safetensorops._memory import entry_points
@@ -34,7 +31,7 @@ BORROWED_MEMORY = Rule(
     "from being cleared, resized or closed. Memory that is assigned to `.data` is pinned, so that its owner "
     "raises instead. A tensor made from a buffer is checked against that buffer at each use.",
     remedy=_REMEDY,
-    needs=(lenders.LOANS,),
+    needs=(lenders.LOANS, unpinned.CHANGED_OWNERS),
     unsupported=layout.why_no_lenders,
 )
 
@@ -45,7 +42,7 @@ BORROWED_MEMORY_PINNED = Rule(
     "then raises, even if the tensor would never have been used again.",
     remedy=_REMEDY,
     strict=True,
-    needs=(lenders.LOANS,),
+    needs=(lenders.LOANS, unpinned.CHANGED_OWNERS),
     unsupported=lambda: storages.why_no_lasting_objects() or layout.why_no_lenders(),
 )
 
@@ -119,24 +116,9 @@ def _pin(rule: Rule, tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     if rule.refuses():
         _pins.put(storage, lenders.pin(loan.owner))
-    elif storages.OBJECTS_LAST and storage not in _pins:
-        # The owner tells nobody of a change, so what a pin would have refused is found when the tensor goes.
-        check = rule.as_callback(
-            partial(_notice_change, rule, loan.owner, lenders.present_extent(loan.owner), causes.here())
-        )
-        _pins.put(storage, _Witness(check))
-
-
-class _Witness:
-    """Calls a check when its note is dropped, or else at exit."""
-
-    def __init__(self, check: Callable[[], None]) -> None:
-        weakref.finalize(self, check)
-
-
-def _notice_change(rule: Rule, owner: Any, extent: range | None, place: str | None) -> None:
-    if lenders.present_extent(owner) != extent:
-        rule.notice(f"a {type(owner).__name__} was closed or resized while a tensor borrowed from it", cause=place)
+    elif storage not in _pins:
+        _pins.put(storage, None)
+        unpinned.watch(rule, storage, loan.owner)
 
 
 @REVERSED_IMPORT.before(dlpack.IMPORT, "torch.asarray", when=is_instance("obj", dlpack.CAPSULE))
