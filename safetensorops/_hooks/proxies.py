@@ -24,7 +24,12 @@ def make(target: Target, original: Any, intercept: Interceptor) -> Any:
     if isinstance(original, types.GetSetDescriptorType):
         return _NativeProperty(original, intercept)
     is_native_method = isinstance(original, (types.MethodDescriptorType, types.WrapperDescriptorType))
-    proxy = (_NativeMethod if is_native_method else _Function)(original, intercept)
+    is_alias = (
+        isinstance(target.owner, types.ModuleType)
+        and isinstance(original, types.FunctionType)
+        and original.__module__ != target.owner.__name__
+    )
+    proxy = (_NativeMethod if is_native_method else _Alias if is_alias else _Function)(original, intercept)
     proxy._self_path = target.path
     return proxy
 
@@ -52,6 +57,13 @@ class _Function(_FunctionWrapper):  # type: ignore[misc]
         # As a function does, and cloudpickle copies the code of one that is not the same object on each look-up.
         is_plain = instance is None and isinstance(self.__wrapped__, types.FunctionType)
         return self if is_plain else super().__get__(instance, owner)
+
+
+class _Alias(_Function):
+    """For a function that is wrapped where it was imported. Cloudpickle looks for it in the module that it names."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return self._self_path.rpartition(".")[0] if name == "__module__" else super().__getattribute__(name)
 
 
 class _NativeMethod(_Function):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from safetensorops._checking.guards import Operator
 from safetensorops._checking.rule import PASS_UNCACHED, Rule
 from safetensorops._compat.tensors import storage_of
-from safetensorops._guards.memory import sharing
-from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import WRITTEN, may_overlap
+from safetensorops._memory import sharing
+from safetensorops._memory.sharing import Operand
 from safetensorops._operators.call import Call
 
 REPEATED_RECEIVER = Rule(

@@ -10,9 +10,10 @@ from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.memory import indexing, sharing
-from safetensorops._guards.memory.sharing import Operand
+from safetensorops._guards.memory import indexing
 from safetensorops._hooks.triggers import WRITTEN, overlaps_itself
+from safetensorops._memory import sharing
+from safetensorops._memory.sharing import Operand
 from safetensorops._operators import aliasing
 from safetensorops._operators.call import Call
 

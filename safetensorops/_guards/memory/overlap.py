@@ -15,10 +15,11 @@ from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
 from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_dispatch_mode_on
 from safetensorops._findings.interruptions import tolerating
-from safetensorops._guards.memory import indexing, sharing
-from safetensorops._guards.memory.sharing import Operand
+from safetensorops._guards.memory import indexing
 from safetensorops._hooks.triggers import OUT, READ, WRITTEN, may_overlap, selection_may_overlap
+from safetensorops._memory import sharing
 from safetensorops._memory.geometry import is_in_memory
+from safetensorops._memory.sharing import Operand
 from safetensorops._operators import aliasing
 from safetensorops._operators.call import Call
 from safetensorops._operators.schemas import Schema
@@ -29,7 +30,8 @@ OVERLAPPING_WRITE = Rule(
     explanation="Torch looks for overlap only between dense tensors of one storage, and only in some operators. "
     "Elsewhere a kernel reads what it has just overwritten, so `x -= x[:, :1]` changes only the first column. This "
     "rule copies the operand first, which gives the result of separate tensors, as NumPy does.",
-    remedy="clone() the operand, or assign the result instead of writing it in place",
+    remedy="clone() the operand, or assign the result instead of writing it in place; "
+    "under torch.compile, see self-reading-kernel",
 )
 
 OVERLAPPING_RESULTS = Rule(

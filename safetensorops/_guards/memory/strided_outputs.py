@@ -13,11 +13,11 @@ from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Instead, Rule
 from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import is_channels_last, is_dispatch_mode_on
-from safetensorops._guards.memory import sharing
 from safetensorops._guards.memory.reallocation import predicted_shapes
-from safetensorops._guards.memory.sharing import Operand
 from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
+from safetensorops._memory import sharing
 from safetensorops._memory.geometry import is_in_memory
+from safetensorops._memory.sharing import Operand
 from safetensorops._operators import aliasing
 from safetensorops._operators.call import Call
 
