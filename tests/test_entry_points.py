@@ -249,14 +249,14 @@ def test_state_is_guarded_at_exactly_the_entry_points_that_it_forbids(state):
 
 
 def cross_unwritten():
-    """Copying and exporting garbage are allowed. Whatever may have written it ends the suspicion."""
+    """Copying and exporting garbage are allowed. A write ends the suspicion, as does a pointer that may lead to one."""
     wrong = []
     for name, way in WAYS.items():
         if way.is_runnable and (way.kinds is WRITE or way.kinds is POINTER) and name != "an assignment":
             with safetensorops.guard() as findings, suppress(RuntimeError):
                 way.call(x := unwritten(None))
                 x.sum()
-            wrong += [name] * (bool(findings) == (way.kinds is WRITE))
+            wrong += [name] * (bool(findings) != (name == "a view"))
     assert wrong == [], wrong
 
 

@@ -1,5 +1,6 @@
 """`safetensorops.precondition`, as a team would use it on an operator of its own."""
 
+import gc
 import itertools
 import re
 from collections import deque
@@ -425,6 +426,19 @@ def test_values_that_are_read_undeclared_are_read_on_each_call(is_negative):
             pair(torch.ones(1), -torch.ones(SOME))
         free(gone := torch.ones(SOME))
         pair(torch.ones(1), gone)
+
+
+def test_collections_inside_a_precondition_leave_the_stack_of_modes_as_it_was():
+    pair, thresholds = guarded(lambda right: "negative" if right.min() < 0 else None), gc.get_threshold()
+    with guard():
+        pair(torch.ones(1), torch.ones(2))
+        gc.set_threshold(1, 10**6)
+        try:
+            with pytest.raises(UnsafeOperationError, match="negative"):
+                pair(torch.ones(1), -torch.ones(2))
+        finally:
+            gc.set_threshold(*thresholds)
+    assert torch._C._len_torch_function_stack() == 0
 
 
 def test_unknown_argument_names_the_real_ones():

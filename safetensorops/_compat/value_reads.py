@@ -12,6 +12,7 @@ from safetensorops._compat import private, switches
 from safetensorops._compat.tensors import is_real
 
 _FUNCTIONS_ON = private.optional("torch._C._EnableTorchFunction")
+_modes = private.needed("torch.overrides._get_current_function_mode_stack")
 _leaves = private.needed("torch.utils._pytree.tree_flatten")
 _METADATA = frozenset(
     "__get__ __len__ __hash__ data_ptr dim element_size get_device is_complex is_conj is_contiguous is_floating_point "
@@ -29,6 +30,17 @@ class ValueReads(TorchFunctionMode):
     def __init__(self, can_read: Callable[[Tensor], bool]) -> None:
         super().__init__()
         self.has_seen_one, self._can_read = _FUNCTIONS_ON is None, can_read
+        self._belongs_on_stack = True
+
+    def __enter__(self) -> None:
+        if self._belongs_on_stack:
+            super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *exception: Any) -> None:
+        """The core also leaves and enters it round a signal handler or a collection, when torch may have popped it."""
+        self._belongs_on_stack = any(mode is self for mode in _modes()[-1:])
+        if self._belongs_on_stack:
+            super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def during(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with switches.Switches(*filter(None, [lambda: self, _FUNCTIONS_ON])):
