@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import wrapt
@@ -14,7 +15,7 @@ from safetensorops._compat import dynamo
 from safetensorops._hooks import core, selftest, wrapped
 from safetensorops._hooks.core import AddressSet, after_check, call_as, on_call_exit, operation_checked
 from safetensorops._hooks.handlers import Hook, Target
-from safetensorops._hooks.triggers import ALWAYS, Trigger
+from safetensorops._hooks.triggers import ALWAYS, NEVER, Trigger
 
 __all__ = [
     "AddressSet",
@@ -96,7 +97,9 @@ def _with_native_tests(hook: Hook) -> Hook:
     """A wrapped callable is Python's, but its triggers can still be tried in C."""
     if not backend().reads_layout:
         return hook
-    return hook._replace(native_tests=tuple(_compile(handler.trigger).fires for handler in hook.handlers))
+    triggers = [handler.trigger for handler in hook.handlers]
+    any_fires = _compile(reduce(operator.or_, triggers, NEVER)).fires
+    return hook._replace(native_tests=tuple(_compile(each).fires for each in triggers), any_fires=any_fires)
 
 
 def _compile_hook(hook: Hook) -> Any:

@@ -70,6 +70,8 @@ class Hook(NamedTuple):
     """Whether it also fires for the calls that other handlers make."""
     native_tests: tuple[Callable[[tuple[Any, ...], dict[str, Any]], bool], ...] = ()
     """For a wrapped callable, the handlers' triggers as the native core tests them."""
+    any_fires: Callable[[tuple[Any, ...], dict[str, Any]], bool] | None = None
+    """All of those in one."""
 
 
 _NATIVE_KINDS = (

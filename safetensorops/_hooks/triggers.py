@@ -7,6 +7,7 @@ of them qualifies. Those on tensors look into lists, and without a name they loo
 from __future__ import annotations
 
 import mmap
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,6 +109,11 @@ def _on_tensors(kind: str, arguments: tuple[Argument, ...], **fields: Any) -> Tr
 def nonempty(addresses: Any) -> Trigger:
     """An AddressSet has members."""
     return Trigger("nonempty", subject=addresses)
+
+
+def has_other_threads() -> Trigger:
+    """As `threading.active_count() > 1`."""
+    return Trigger("holds_several", (ANY_ARGUMENT,), subject=getattr(threading, "_active", None))
 
 
 # Plain arguments

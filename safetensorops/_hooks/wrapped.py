@@ -54,7 +54,9 @@ class _Patch:
 
     @dynamo.skipped  # but not its callees: the original may run the user's compiled code
     def _call(self, bound: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = None if self.is_finalizing() else self._begin(args if instance is None else (instance, *args), kwargs)
+        given, any_fires = args if instance is None else (instance, *args), self.hook.any_fires
+        is_passed = self.is_finalizing() or (any_fires is not None and not any_fires(given, kwargs))
+        call = None if is_passed else self._begin(given, kwargs)
         if call is None:
             return bound(*args, **kwargs)
         if call.error is None:

@@ -10,7 +10,7 @@ from safetensorops._checking.access import on_access
 from safetensorops._checking.rule import Followup, Rule
 from safetensorops._compat import parts, storages
 from safetensorops._hooks import AddressSet
-from safetensorops._hooks.triggers import nonempty
+from safetensorops._hooks.triggers import has_other_threads, nonempty
 from safetensorops._memory import entry_points, pickling
 from safetensorops._memory.access import Access, Kind
 from safetensorops._memory.leases import Lease, Leases
@@ -35,7 +35,7 @@ _unsaved = AddressSet()
 """For each thread that is saving, the leases on each storage that it has yet to write out."""
 
 
-@CHANGED_WHILE_SAVED.before(*entry_points.SERIALIZERS)
+@CHANGED_WHILE_SAVED.before(*entry_points.SERIALIZERS, when=has_other_threads())
 def lend_to_torch(obj: object, /, *_: Any, **__: Any) -> Followup | None:
     if threading.active_count() == 1 or (thread := threading.get_ident()) in _unsaved:
         return None

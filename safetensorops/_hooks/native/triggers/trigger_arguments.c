@@ -49,6 +49,11 @@ static bool has_false_field(PyObject *value, PyObject *name)
 
 FOR_ANY_ARGUMENT(option_is_false, has_false_field(value, trigger->subject))
 
+static bool holds_several(const Trigger *trigger, const Call *Py_UNUSED(call))
+{
+    return !PyDict_Check(trigger->subject) || PyDict_GET_SIZE(trigger->subject) > 1;
+}
+
 /* Whether some number is not a plain integer within the bounds. In their product, 0 counts as 1, as in strides. */
 static bool multiply(const Trigger *trigger, const Call *call, double *product)
 {
@@ -86,6 +91,7 @@ const TriggerKind argument_triggers[] = {
     {"is_text", is_text, SUBJECT_ANY},
     {"other_than", other_than, SUBJECT_ANY},
     {"option_is_false", option_is_false, SUBJECT_ANY},
+    {"holds_several", holds_several, SUBJECT_ANY},
     {"outside", outside, NO_SUBJECT},
     {"product_outside", product_outside, NO_SUBJECT},
     {NULL, NULL, NO_SUBJECT},
