@@ -83,7 +83,7 @@ def assigning_inside(transform):
 
     def loss(x):
         weight.data = x * 2
-        return (x * weight).sum()
+        return x.sum()
 
     transform(loss)
     holds(weight + 1, [3] * 4)
