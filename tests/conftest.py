@@ -19,10 +19,14 @@ def clean_slate():
     import safetensorops
     from safetensorops._checking import containment
     from safetensorops._findings import reporting
+    from safetensorops._guards.memory import unpinned
 
     yield
     safetensorops.uninstall()
     reporting.forget()
+    for notes in unpinned._watched, unpinned._changed:  # or the next test would hear of a buffer that this one resized
+        for serial in notes.copy():
+            notes.discard(serial)
     bugs = dict(containment.bugs)
     containment.bugs.clear()
     assert not bugs

@@ -258,7 +258,9 @@ def callables_keep_their_looks():
     kinds = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
     return [
         (
-            [getattr(function, name, None) for name in ("__name__", "__module__", "__doc__")],
+            [getattr(function, name, None) for name in ("__name__", "__doc__")],
+            # Hooked where dynamo imported it, it names that module, so that cloudpickle finds it. See docs/limits.md.
+            getattr(function, "__name__", None) == "aot_module_simplified" or getattr(function, "__module__", None),
             [isinstance(function, kind) for kind in kinds],
             isinstance(function, types.FunctionType) and inspect.signature(function),
         )
