@@ -51,8 +51,10 @@ class EntryPoint(NamedTuple):
         arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
         wanted &= ~self.spared(arguments) if self.spared else wanted
         for name, kinds in self.parameters.items():
-            for kind in (kind for kind in Kind if kind in kinds & wanted):
-                yield from _accesses_to(arguments.get(name), kind, as_integer(arguments.get("new_nbytes")))
+            made = kinds & wanted
+            for kind in Kind:
+                if kind in made:
+                    yield from _accesses_to(arguments.get(name), kind, as_integer(arguments.get("new_nbytes")))
 
 
 def _accesses_to(value: Any, kind: Kind, new_nbytes: int | None) -> Iterator[Access]:
