@@ -155,7 +155,7 @@ def keep_block_when_shared(storage: UntypedStorage, /, *_: Any) -> None:
     LIVE_EXPORT.repaired(
         f"{storage.nbytes()} bytes move to shared memory; an export keeps the old ones and no longer sees the tensor",
         cause=exports[0].place,
-        remedy="share the tensor first and export it after_check",
+        remedy="share the tensor first and export it afterwards",
     )
 
 
