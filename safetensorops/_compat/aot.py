@@ -22,8 +22,6 @@ WRAP_DUPLICATES = f"{_WRAPPERS}:AOTDedupeWrapper.post_compile"
 WRAP_ALIASES = f"{_WRAPPERS}:AOTSyntheticBaseWrapper.post_compile"
 FINISH_KERNELS = "torch._inductor.output_code:CompiledFxGraph.post_compile"
 
-_count_modes = private.optional("torch._C._len_torch_dispatch_stack", lambda: 0)
-
 
 def why_no_compiler() -> str | None:
     return "this torch compiles graphs in another way" if torch.__version__ < "2.6" else None
@@ -59,10 +57,6 @@ def backward_nodes(results: Iterable[Any], arguments: Iterable[Any]) -> set[Any]
     nodes = {each.grad_fn for each in results if isinstance(each, Tensor)}
     nodes -= {each.grad_fn for each in arguments if isinstance(each, Tensor)}
     return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
-
-
-def is_dispatch_mode_on() -> bool:
-    return bool(_count_modes())
 
 
 def extend_cache_keys(text: str) -> Callable[[], None]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import private
+from safetensorops._compat import loop, private
 from safetensorops._findings.interruptions import tolerating
 
 TORCHS_NAMESPACES = frozenset(
@@ -30,7 +30,6 @@ _is_in_dispatcher = private.needed("torch._C._dispatch_has_kernel")
 _flatten = private.needed("torch.utils._pytree.tree_flatten")
 _map = private.needed("torch.utils._pytree.tree_map")
 _without_modes = private.needed("torch.utils._python_dispatch._disable_current_modes")
-_is_autocast_on = private.optional("torch._C._is_any_autocast_enabled", torch.is_autocast_enabled)
 _PLAIN = (Tensor, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -83,7 +82,7 @@ def true_schema(overload: Any, written: Collection[str], viewed: dict[int, str])
 def fake_results(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[int, Tensor]] | None:
     """What the fake kernel returns. None if there is none, if it needs the data, or if the compiler is not loaded."""
     # Without a kernel at this key, which `register_fake` fills, torch would run the real one on null pointers.
-    if "torch._dynamo" not in sys.modules or _is_autocast_on() or not _has_kernel(overload.name(), "Meta"):
+    if "torch._dynamo" not in sys.modules or loop.is_autocast_on() or not _has_kernel(overload.name(), "Meta"):
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from safetensorops._compat import private
-from safetensorops._compat.tensors import PLAIN_TYPES
+from safetensorops._compat.tensors import PLAIN_TYPES, is_dispatch_mode_on
 from safetensorops._system import frames
 
 FACTORIES = "empty empty_like empty_strided new_empty new_empty_strided"
@@ -59,13 +59,12 @@ _REPARAMETRIZERS = (
 _INITIALISERS = r"__init__|_*(reset|init|initiali[sz]e)_(parameters|params|weights)"
 _POINTER_COMPARERS = ("torch.distributed.fsdp.", "torch.nn.", "torch.serialization")
 
-_dispatch_modes = private.optional("torch._C._len_torch_dispatch_stack", int)
 _function_modes = private.optional("torch.overrides._get_current_function_mode_stack", list)
 
 
 def is_left_undefined() -> bool:
     """Whether the factories do as usual. Deterministic mode fills memory, and a mode may do anything."""
-    if _dispatch_modes() or any(type(mode).__module__ != "torch.utils._device" for mode in _function_modes()):
+    if is_dispatch_mode_on() or any(type(mode).__module__ != "torch.utils._device" for mode in _function_modes()):
         return False
     return not torch.are_deterministic_algorithms_enabled()
 

@@ -17,7 +17,7 @@ from safetensorops._compat import aot, autograd
 from safetensorops._compat.custom_operators import version_of
 from safetensorops._compat.rehearsal import Rehearsal, rehearse
 from safetensorops._compat.switches import no_modes_no_grad
-from safetensorops._compat.tensors import storage_of
+from safetensorops._compat.tensors import is_dispatch_mode_on, storage_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.compiled.compilations import COMPILATIONS, Compiled, Graph, around_graphs
 from safetensorops._memory.regions import Region
@@ -119,9 +119,7 @@ class _Comparison:
 def _copies_of(args: Sequence[Any], written: Sequence[int]) -> list[Any] | None:
     """Arguments that overlap just as these do, and whose writing the program cannot see. None if there can be none."""
     tensors = [value for value in args if isinstance(value, Tensor)]
-    if aot.is_dispatch_mode_on() or not all(
-        can_scan(each) and not (each.is_conj() or each.is_neg()) for each in tensors
-    ):
+    if is_dispatch_mode_on() or not all(can_scan(each) and not (each.is_conj() or each.is_neg()) for each in tensors):
         return None
     storages = {id(storage): storage for storage in (args[position].untyped_storage() for position in written)}
     if sum(storage.nbytes() for storage in storages.values()) > _MOST_BYTES:

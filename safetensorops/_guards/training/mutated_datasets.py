@@ -21,6 +21,7 @@ from safetensorops._checking.rule import Rule
 from safetensorops._compat import layout, loop, storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._findings import places
+from safetensorops._guards.memory.lenders import is_array
 from safetensorops._guards.training.steps import ObjectNotes
 from safetensorops._hooks import fetches
 from safetensorops._memory.geometry import bytes_needed
@@ -175,16 +176,12 @@ def _parts_of(sample: object, depth: int = 3) -> Iterator[tuple[object, _Span]]:
         yield owner, _Span(id(owner), extent[0], min(extent[1], _MOST_BYTES))
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
-
-
 def _extent_of(value: Any) -> tuple[int, int] | None:
     if (storage := storage_of(value)) is not None:
         start = value.storage_offset() * value.element_size()
         is_readable = value.is_cpu and 0 < bytes_needed(value) <= storage.nbytes()
         return (storage.data_ptr() + start, bytes_needed(value) - start) if is_readable else None
-    if not _is_array(value) or not value.size or value.dtype.hasobject:
+    if not is_array(value) or not value.size or value.dtype.hasobject:
         return None
     reaches = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
     first = value.__array_interface__["data"][0] + sum(reach for reach in reaches if reach < 0)
@@ -195,4 +192,4 @@ def _owner_of(value: Any) -> object:
     if (storage := storage_of(value)) is not None:
         lender = layout.lender_of(storage)
         return storage if lender is None else _owner_of(lender)
-    return _owner_of(value.base) if _is_array(value) and value.base is not None else value
+    return _owner_of(value.base) if is_array(value) and value.base is not None else value
