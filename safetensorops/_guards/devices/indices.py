@@ -61,6 +61,10 @@ def _note_result(operators: str, source: str, when: Trigger) -> None:
     )
 
 
+def _is_noted(argument: str) -> Trigger:
+    return watched(NOTED, argument) & has_bounds(argument)  # the latter spares calls on floats the look-up
+
+
 def _note_write(operators: str, source: str) -> None:
     when = on_device("self") & has_bounds(source)
     DEVICE_INDICES.notes(*aten(operators), by=bounds.note_write, native_selectors=((source,), ("self",)), when=when)
@@ -68,7 +72,7 @@ def _note_write(operators: str, source: str) -> None:
 
 _note_result("to _to_copy type_as", "self", (takes("device", "dtype", "other") | nonempty(NOTED)) & has_bounds("self"))
 _note_result("copy", "src", on_device("self") & has_bounds("src"))
-_note_result("as_tensor", "self", given("device") | watched(NOTED, "self"))
+_note_result("as_tensor", "self", given("device") | _is_noted("self"))
 _note_result("new_tensor", "data", given("device") | on_device("self"))
 _note_result("full", "fill_value", given("device"))
 _note_result("full_like new_full", "fill_value", given("device") | on_device("self"))
@@ -83,9 +87,9 @@ DEVICE_INDICES.notes(
 )
 
 # These keep every value. What selects some, as a mask does, is there to leave out those that would be suspected.
-_note_result("clone contiguous reshape reshape_as flatten ravel repeat tile roll flip", "self", watched(NOTED, "self"))
-_note_result("pad constant_pad_nd", "self", watched(NOTED, "self"))
-_note_result("cat concat concatenate stack hstack vstack", "tensors", watched(NOTED, "tensors"))
+_note_result("clone contiguous reshape reshape_as flatten ravel repeat tile roll flip", "self", _is_noted("self"))
+_note_result("pad constant_pad_nd", "self", _is_noted("self"))
+_note_result("cat concat concatenate stack hstack vstack", "tensors", _is_noted("tensors"))
 
 # Handlers finish in reverse, so a write ends the old note before it makes a new one.
 DEVICE_INDICES.notes(

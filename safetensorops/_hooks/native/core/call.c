@@ -23,11 +23,11 @@ int selector_from_python(PyObject *description, void *address)
 
 bool any_item(PyObject *sequence, ItemTest test, const void *context, int depth)
 {
+    if (holds_numbers(sequence)) {
+        return false;
+    }
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++) {
         PyObject *item = PySequence_Fast_GET_ITEM(sequence, i);
-        if (i == 0 && PyList_Check(sequence) && (PyLong_Check(item) || PyFloat_CheckExact(item))) {
-            return false;
-        }
         if (is_sequence(item) ? depth == 0 && any_item(item, test, context, 1) : test(context, item)) {
             return true;
         }

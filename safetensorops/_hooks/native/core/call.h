@@ -5,6 +5,10 @@
 #include <Python.h>
 #include <stdbool.h>
 
+#if PY_VERSION_HEX < 0x030B0000
+#define Py_ALWAYS_INLINE
+#endif
+
 typedef struct {
     PyObject *self;         /* NULL for a function */
     PyObject *const *items; /* the positional arguments after self */
@@ -115,9 +119,16 @@ static inline bool is_sequence(PyObject *value)
     return PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_LIST_SUBCLASS);
 }
 
+/* Data for a constructor, which may be long and is passed over. */
+static inline bool holds_numbers(PyObject *sequence)
+{
+    PyObject *first = PyList_Check(sequence) && PyList_GET_SIZE(sequence) > 0 ? PyList_GET_ITEM(sequence, 0) : NULL;
+    return first != NULL && (PyLong_Check(first) || PyFloat_CheckExact(first));
+}
+
 typedef bool (*ItemTest)(const void *context, PyObject *item);
 
-/* Whether an item of a list, or of a list in it, passes a test. Data for a constructor is passed over. */
+/* Whether an item of a list, or of a list in it, passes a test. */
 bool any_item(PyObject *sequence, ItemTest test, const void *context, int depth);
 
 /* The same for the selected arguments, and for the items of those that are lists or tuples. */

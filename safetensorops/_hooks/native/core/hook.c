@@ -6,36 +6,32 @@
 
 enum { MOST_SIGNATURES = 2048 }; /* then the table starts afresh */
 
-static uint64_t find_armed(const Hook *hook, unsigned traits)
+static uint64_t find_armed(const Hook *hook, const Call *call, const Form *form)
 {
     uint64_t armed = 0;
     for (Py_ssize_t i = 0; i < Py_SIZE(hook); i++) {
-        armed |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, traits) << i;
+        armed |= (uint64_t)trigger_is_armed(hook->handlers[i].trigger, call, form) << i;
     }
     return armed;
 }
 
-static inline const Armed *armed_for(Hook *hook, unsigned traits)
+Armed hook_armed(Hook *hook, const Call *call, Form form)
 {
-    uint64_t key = address_sets_state + 2 * traits;
-    Armed *pair = &hook->armed[(key * 0x9E3779B97F4A7C15ull) >> (64 - ARMED_BITS) & ~1u];
+    uint64_t key = armed_key(form);
+    Armed *pair = &hook->armed[key >> (64 - ARMED_BITS) & ~1u];
     if (pair[0].key != key && pair[1].key != key) {
         pair[1] = pair[0];
-        pair[0] = (Armed){key, find_armed(hook, traits), find_armed(hook, ALL_TRAITS & ~HAS_KEYWORDS) == 0};
+        pair[0] = (Armed){key, find_armed(hook, call, &form), find_armed(hook, NULL, NULL) == 0};
     }
-    return &pair[pair[0].key != key];
+    return pair[pair[0].key != key];
 }
 
-uint64_t calls_tested;
-
-uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet)
+uint64_t hook_fired(Hook *hook, uint64_t armed, const Call *call)
 {
     const void *signatures[CACHE_KEY_KINDS] = {NULL};
     uint64_t fired = 0;
     calls_tested++;
-    const Armed *armed = armed_for(hook, traits_of(call));
-    *is_quiet = armed->is_quiet;
-    for (uint64_t rest = armed->handlers; rest != 0; rest &= rest - 1) {
+    for (uint64_t rest = armed; rest != 0; rest &= rest - 1) {
         const Handler *handler = &hook->handlers[lowest_bit(rest)];
         if (!trigger_fires(handler->trigger, call)) {
             continue;

@@ -37,11 +37,16 @@ typedef struct {
     PyObject *callback;
 } Handler;
 
-/* The handlers that can fire on a call, given its traits and the state of the address sets. */
+/* The handlers that can fire on a call, given its form and the state of the address sets. */
 typedef struct {
     uint64_t key, handlers;
     bool is_quiet; /* in this state, no handler can fire on any call without keywords */
 } Armed;
+
+static inline uint64_t armed_key(Form form)
+{
+    return (form.names_and_types ^ form_mix(form.traits ^ form.traits >> 28, address_sets_state)) | 1;
+}
 
 enum { ARMED_BITS = 6, ARMED_SLOTS = 1 << ARMED_BITS };
 
@@ -56,11 +61,10 @@ typedef struct {
 
 extern PyTypeObject HookType;
 
-/* Counts the calls of hook_fired, so that the triggers of one call can share their work. */
-extern uint64_t calls_tested;
+Armed hook_armed(Hook *hook, const Call *call, Form form);
 
-/* A bit for each handler that must see the call. This is all that a safe call pays. */
-uint64_t hook_fired(Hook *hook, const Call *call, bool *is_quiet);
+/* A bit for each of those handlers that must see the call. */
+uint64_t hook_fired(Hook *hook, uint64_t armed, const Call *call);
 
 /* The handler need not see this call's signature again. */
 int handler_remember(Handler *handler, const Call *call);

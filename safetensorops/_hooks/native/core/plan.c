@@ -23,6 +23,7 @@ static void attach(const Plan *plan, Py_ssize_t index)
     site->entry = index;
     site->hook = plan->entries[index].hook;
     site->quiet_state = 0;
+    memset(site->recent, 0, sizeof site->recent);
 }
 
 static int settle_site(Site *site)

@@ -15,12 +15,16 @@ typedef enum {
 
 typedef void (*AnyFunction)(void);
 
+enum { RECENT_FORMS = 8 };
+
+/* What a quiet call needs comes first. */
 struct Site {
     uint64_t quiet_state; /* while the address sets are in this state, no call without keywords can fire */
     AnyFunction original;
     SiteKind kind;
     int flags; /* of a builtin or method */
     PyObject *target;
+    struct { uint64_t key, handlers; } recent[RECENT_FORMS]; /* what the hook has armed, the latest first */
     Hook *hook; /* borrowed from the active plan; NULL until the first call has asked for it */
     Py_ssize_t entry; /* its place in the active plan, or -1 */
     AnyFunction *pointer; /* the field that is swapped */

@@ -92,7 +92,7 @@ static inline PyObject *call_original(const Site *site, const Call *call)
     }
 }
 
-PyObject *site_call_original(const Site *site, const Call *call)
+static inline Py_ALWAYS_INLINE PyObject *call_in_progress(const Site *site, const Call *call)
 {
     Progress *progress = progress_of_this_thread();
     CallInProgress outer = progress->current;
@@ -101,6 +101,11 @@ PyObject *site_call_original(const Site *site, const Call *call)
     progress->current = outer;
     progress->ended += outer.site == NULL && progress->handled == NULL;
     return result;
+}
+
+PyObject *site_call_original(const Site *site, const Call *call)
+{
+    return call_in_progress(site, call);
 }
 
 static PyObject *handle(const Site *site, uint64_t fired, const Call *call)
@@ -114,25 +119,46 @@ static PyObject *handle(const Site *site, uint64_t fired, const Call *call)
     return result;
 }
 
-static PyObject *consult_hook(Site *site, const Call *call)
+static NOT_INLINED PyObject *try_triggers(const Site *site, uint64_t armed, const Call *call)
+{
+    uint64_t fired = site->hook == NULL ? 0 : hook_fired(site->hook, armed, call);
+    return fired == 0 ? site_call_original(site, call) : handle(site, fired, call);
+}
+
+static NOT_INLINED PyObject *consult_hook(Site *site, const Call *call)
 {
     if (site->hook == NULL && site->entry >= 0 && plan_resolve(site) < 0) {
         return NULL;
     }
-    Hook *hook = site->hook;
-    bool is_quiet = false;
-    uint64_t state = address_sets_state, fired = hook == NULL ? 0 : hook_fired(hook, call, &is_quiet);
-    if (is_quiet) {
-        site->quiet_state = state;
+    if (site->hook == NULL) {
+        return site_call_original(site, call);
     }
-    return fired == 0 ? site_call_original(site, call) : handle(site, fired, call);
+    Armed armed = hook_armed(site->hook, call, form_of(call));
+    if (armed.is_quiet) {
+        site->quiet_state = address_sets_state;
+    }
+    memmove(site->recent + 1, site->recent, sizeof site->recent - sizeof *site->recent);
+    site->recent[0].key = armed.key;
+    site->recent[0].handlers = armed.handlers;
+    return try_triggers(site, armed.handlers, call);
 }
 
-/* Most sites have nothing to watch for most of the time, and then a call need not even load the hook. */
-static inline PyObject *enter(Site *site, const Call *call)
+/* All that most calls pay. An operator pushes our code and data out of the caches, so the hook is not even loaded. */
+static NOT_INLINED PyObject *enter(Site *site, const Call *call)
 {
-    bool is_quiet = call->kwnames == NULL && call->kwargs == NULL && site->quiet_state == address_sets_state;
-    return is_quiet ? site_call_original(site, call) : consult_hook(site, call);
+    if (call->kwnames != NULL || call->kwargs != NULL || site->quiet_state != address_sets_state) {
+        uint64_t key = armed_key(form_of(call));
+        int index = 0;
+        while (site->recent[index].key != key) {
+            if (++index == RECENT_FORMS) {
+                return consult_hook(site, call);
+            }
+        }
+        if (site->recent[index].handlers != 0) {
+            return try_triggers(site, site->recent[index].handlers, call);
+        }
+    }
+    return call_in_progress(site, call);
 }
 
 static PyObject *enter_builtin(PyObject *builtin, PyObject *const *args, size_t nargsf, PyObject *kwnames)

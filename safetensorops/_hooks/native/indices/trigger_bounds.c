@@ -141,10 +141,10 @@ static bool subscripts_beyond(const Trigger *trigger, const Call *call)
 }
 
 const TriggerKind bounds_triggers[] = {
-    {"has_bounds", has_bounds, NO_SUBJECT},
-    {"indices_beyond", indices_beyond, SUBJECT_ADDRESSES},
-    {"positions_beyond", positions_beyond, SUBJECT_ADDRESSES},
-    {"labels_beyond", labels_beyond, SUBJECT_ADDRESSES},
-    {"subscripts_beyond", subscripts_beyond, NO_SUBJECT},
+    {"has_bounds", has_bounds, NO_SUBJECT, HAS_INTEGERS},
+    {"indices_beyond", indices_beyond, SUBJECT_ADDRESSES, HAS_INTEGERS | HAS_DEVICE_MEMORY},
+    {"positions_beyond", positions_beyond, SUBJECT_ADDRESSES, HAS_INTEGERS | HAS_DEVICE_MEMORY},
+    {"labels_beyond", labels_beyond, SUBJECT_ADDRESSES, HAS_INTEGERS | HAS_DEVICE_MEMORY},
+    {"subscripts_beyond", subscripts_beyond, NO_SUBJECT, IS_OBJECT},
     {NULL, NULL, NO_SUBJECT},
 };

@@ -12,7 +12,7 @@ static bool is_from_another_allocator(const Trigger *trigger, PyObject *item)
 FOR_ANY_OPERAND(other_allocator, is_from_another_allocator)
 
 const TriggerKind streams_triggers[] = {
-    {"other_allocator", other_allocator, SUBJECT_ADDRESSES},
+    {"other_allocator", other_allocator, SUBJECT_ADDRESSES, IS_OBJECT},
     {NULL, NULL, NO_SUBJECT},
 };
 

@@ -57,7 +57,7 @@ static const Event *snapshot_of(PyObject *object)
 
 bool is_snapshot(const Trigger *trigger, const Call *call)
 {
-    PyObject *operand = call_first(call, &trigger->first);
+    PyObject *operand = history_latest_snapshot > snapshots_forgotten_until ? call_first(call, &trigger->first) : NULL;
     return operand != NULL && snapshot_of(operand) != NULL;
 }
 

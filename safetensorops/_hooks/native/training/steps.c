@@ -24,7 +24,7 @@ static PyFrameObject *frame_of_step(void)
 }
 
 /* Borrowed from the step's frame, or NULL. Never raises. */
-static PyObject *stepping_optimizer(void)
+static PyObject *find_stepping_optimizer(void)
 {
     PyFrameObject *frame = frame_of_step();
     if (frame == NULL) {
@@ -38,9 +38,22 @@ static PyObject *stepping_optimizer(void)
     return optimizer;
 }
 
+/* Several triggers and a note ask during one call, and a frame's variables are dear to get. */
+static PyObject *stepping_optimizer(void)
+{
+    static struct { uint64_t call_number; const PyFrameObject *caller; PyObject *optimizer; } last;
+    const PyFrameObject *caller = PyEval_GetFrame();
+    if (last.call_number != calls_tested || last.caller != caller) {
+        last.optimizer = find_stepping_optimizer();
+        last.call_number = calls_tested;
+        last.caller = caller;
+    }
+    return last.optimizer;
+}
+
 bool ends_step(const Trigger *Py_UNUSED(trigger), const Call *Py_UNUSED(call))
 {
-    return frame_of_step() != NULL;
+    return stepping_optimizer() != NULL;
 }
 
 /* 0 before the first. */

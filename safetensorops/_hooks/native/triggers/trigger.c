@@ -5,6 +5,8 @@
 #include "../streams/streams.h"
 #include "../training/training.h"
 
+uint64_t calls_tested;
+
 static const Trigger *part(const Trigger *trigger, Py_ssize_t index)
 {
     return (const Trigger *)PyTuple_GET_ITEM(trigger->subject, index);
@@ -45,22 +47,41 @@ static bool empty(const Trigger *trigger, const Call *call)
     return !nonempty(trigger, call);
 }
 
-bool trigger_is_armed(const Trigger *trigger, unsigned traits)
+/* In order, so that `any_of` takes the greatest of its parts, and `all_of` the least. */
+typedef enum { NEVER_FIRES, MAY_FIRE, ALWAYS_FIRES } Forecast;
+
+static Forecast forecast(const Trigger *trigger, const Call *call, const Form *form)
 {
-    if (trigger->kind->subject == SUBJECT_PARTS) {
-        Py_ssize_t armed = 0, parts = PyTuple_GET_SIZE(trigger->subject);
-        for (Py_ssize_t i = 0; i < parts; i++) {
-            armed += trigger_is_armed(part(trigger, i), traits);
+    const TriggerKind *kind = trigger->kind;
+    if (kind->subject == SUBJECT_PARTS) {
+        Forecast least = ALWAYS_FIRES, greatest = NEVER_FIRES;
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(trigger->subject); i++) {
+            Forecast each = forecast(part(trigger, i), call, form);
+            least = Py_MIN(least, each);
+            greatest = Py_MAX(greatest, each);
         }
-        return trigger->test == none_of || (trigger->test == any_of ? armed > 0 : armed == parts);
+        return trigger->test == all_of ? least : trigger->test == any_of ? greatest : (Forecast)(ALWAYS_FIRES - greatest);
     }
     if (trigger->test == nonempty || trigger->test == empty) {
-        return trigger_fires(trigger, NULL);
+        return trigger_fires(trigger, NULL) ? ALWAYS_FIRES : NEVER_FIRES;
     }
-    if (trigger->kind->subject == SUBJECT_ADDRESSES && !nonempty(trigger, NULL)) {
-        return false;
+    if (kind->subject == SUBJECT_ADDRESSES && !nonempty(trigger, NULL)) {
+        return NEVER_FIRES;
     }
-    return (trigger->kind->needs & ~traits) == 0 && (traits & HAS_KEYWORDS || trigger->first.positions != 0);
+    int traits = call == NULL ? -1 : form_traits(form, call, &trigger->first);
+    if (traits < 0) {
+        bool may_do_without = call == NULL || (kind->needs == 0 && !kind->is_by_form);
+        return may_do_without && trigger->first.positions != 0 ? MAY_FIRE : NEVER_FIRES;
+    }
+    if (kind->needs & ~traits) {
+        return NEVER_FIRES;
+    }
+    return !kind->is_by_form || traits & IS_VAGUE ? MAY_FIRE : trigger_fires(trigger, call) ? ALWAYS_FIRES : NEVER_FIRES;
+}
+
+bool trigger_is_armed(const Trigger *trigger, const Call *call, const Form *form)
+{
+    return forecast(trigger, call, form) != NEVER_FIRES;
 }
 
 static const TriggerKind general_triggers[] = {
@@ -132,6 +153,7 @@ static PyObject *trigger_fires_on(PyObject *self, PyObject *const *args, Py_ssiz
         return PyErr_Format(PyExc_TypeError, "fires takes a tuple and a dict");
     }
     Call call = call_from_tuple(NULL, args[0], args[1]);
+    calls_tested++;
     return PyBool_FromLong(trigger_fires((Trigger *)self, &call));
 }
 

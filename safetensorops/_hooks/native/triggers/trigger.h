@@ -3,7 +3,7 @@
 #ifndef SAFETENSOROPS_TRIGGER_H
 #define SAFETENSOROPS_TRIGGER_H
 
-#include "traits.h"
+#include "form.h"
 
 typedef struct Trigger Trigger;
 typedef bool (*TriggerTest)(const Trigger *, const Call *);
@@ -14,7 +14,8 @@ typedef struct {
     const char *name;
     TriggerTest test;
     SubjectKind subject;
-    unsigned needs; /* traits without which it cannot fire */
+    int needs;       /* traits of its first arguments without which it cannot fire */
+    bool is_by_form; /* it gives one answer for all calls of one form, unless that is vague */
 } TriggerKind;
 
 /* Except for the combinations, none fires unless an argument of `first` is given, and its AddressSet has members. */
@@ -30,13 +31,16 @@ struct Trigger {
 
 extern PyTypeObject TriggerType;
 
+/* Counts the calls on which triggers are tried, so that those of one call can share their work. */
+extern uint64_t calls_tested;
+
 static inline bool trigger_fires(const Trigger *trigger, const Call *call)
 {
     return trigger->test(trigger, call);
 }
 
-/* False if it cannot fire, for now, on a call that has only these traits. */
-bool trigger_is_armed(const Trigger *trigger, unsigned traits);
+/* False if it cannot fire, for now, on a call of this one's form; or if `call` is NULL, on any without keywords. */
+bool trigger_is_armed(const Trigger *trigger, const Call *call, const Form *form);
 
 /* Defines a kind that fires if `test(trigger, item)` holds for some operand among its arguments. */
 #define FOR_ANY_OPERAND(name, test) \

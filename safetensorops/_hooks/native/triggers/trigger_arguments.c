@@ -85,12 +85,12 @@ static bool product_outside(const Trigger *trigger, const Call *call)
 }
 
 const TriggerKind argument_triggers[] = {
-    {"given", given, NO_SUBJECT},
-    {"is_true", is_true, NO_SUBJECT, HAS_TRUE},
-    {"is_instance", is_instance, SUBJECT_ANY},
-    {"is_text", is_text, SUBJECT_ANY},
+    {"given", given, NO_SUBJECT, 0, true},
+    {"is_true", is_true, NO_SUBJECT, 0, true},
+    {"is_instance", is_instance, SUBJECT_ANY, 0, true},
+    {"is_text", is_text, SUBJECT_ANY, IS_OBJECT},
     {"other_than", other_than, SUBJECT_ANY},
-    {"option_is_false", option_is_false, SUBJECT_ANY},
+    {"option_is_false", option_is_false, SUBJECT_ANY, IS_OBJECT},
     {"holds_several", holds_several, SUBJECT_ANY},
     {"outside", outside, NO_SUBJECT},
     {"product_outside", product_outside, NO_SUBJECT},

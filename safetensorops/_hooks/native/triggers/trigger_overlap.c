@@ -53,6 +53,6 @@ FOR_ANY_OPERAND(overlaps_itself, overlaps_itself_test)
 const TriggerKind overlap_triggers[] = {
     {"may_overlap", may_overlap, NO_SUBJECT, HAS_SHARED_MEMORY},
     {"selection_may_overlap", selection_may_overlap, NO_SUBJECT, HAS_SHARED_MEMORY},
-    {"overlaps_itself", overlaps_itself, NO_SUBJECT},
+    {"overlaps_itself", overlaps_itself, NO_SUBJECT, IS_OBJECT},
     {NULL, NULL, NO_SUBJECT},
 };

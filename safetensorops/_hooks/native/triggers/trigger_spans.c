@@ -60,7 +60,7 @@ FOR_ANY_OPERAND(in_spans, is_in_a_span)
 FOR_ANY_OPERAND(in_unknown_mmap, is_in_unknown_mmap)
 
 const TriggerKind span_triggers[] = {
-    {"in_spans", in_spans, SUBJECT_ANY},
+    {"in_spans", in_spans, SUBJECT_ANY, IS_OBJECT},
     {"in_unknown_mmap", in_unknown_mmap, SUBJECT_ANY},
     {NULL, NULL, NO_SUBJECT},
 };
