@@ -74,5 +74,5 @@ def test_a_checked_input_dies_when_the_wrapper_drops_it():
 def test_every_assertion_of_sizes_that_a_wrapper_can_make_is_hooked():
     from torch._inductor.codegen import wrapper
 
-    used = set(re.findall(r"torch\._C\._dynamo\.guards\.assert_(?!alignment)\w+", inspect.getsource(wrapper)))
-    assert used and used <= set(graphs.ENTRIES)
+    used = set(re.findall(r"guards}?\.(assert_(?!alignment)\w+)", inspect.getsource(wrapper)))
+    assert used and {f"torch._C._dynamo.guards.{name}" for name in used} <= set(graphs.ENTRIES)

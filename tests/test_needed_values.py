@@ -124,6 +124,8 @@ def forward_goes_on_in_another_thread():
 
 @pytest.mark.parametrize("program", CHANGED)
 def test_change_is_found_with_its_line(program):
+    if program.__name__ == "operand_on_the_context" and not hasattr(torch.autograd.Function.apply, "__code__"):
+        pytest.skip("this torch applies a Function without Python, so its inputs are not seen")
     (finding,) = found_in(program, "replaced-values", policy="log", strict=True)
     assert (finding.rule, finding.cause) == ("replaced-values", line_with(program, "# here"))
 

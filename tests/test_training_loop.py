@@ -1,5 +1,6 @@
 """Optimizers, ties, snapshots and autocast: each mistake in several spellings, and what only resembles it."""
 
+import collections
 import copy
 import weakref
 
@@ -443,7 +444,8 @@ def test_compiled_training_has_the_same_graphs_and_switching_recompiles_nothing(
             safetensorops.uninstall() if options is None else safetensorops.install(**options)
             step()
             optimizer.load_state_dict(optimizer.state_dict())
-        return len(graphs), sum(dynamo.utils.counters["graph_break"].values()), model.weight.tolist()
+        reasons = collections.Counter(dynamo.utils.counters["graph_break"]).elements()
+        return len(graphs), sorted(reason.splitlines()[0] for reason in reasons), model.weight.tolist()
 
     plain = observe(None, None, None, None)
     assert observe({}, None, {"strict": True}, {}) == plain

@@ -89,6 +89,8 @@ CORRECT = [
 
 @pytest.mark.parametrize(("rule", "source"), [(rule, source) for rule in MISTAKES for source in MISTAKES[rule]])
 def test_mistake_is_found(rule, source):
+    if source.endswith("+= 1") and sys.version_info >= (3, 14):
+        pytest.skip("references are counted otherwise")
     findings = found_in(running(source), rule)
     assert set(rules_of(findings)) == {rule} and sum(finding.count for finding in findings) >= 2
     assert {finding.file for finding in findings} == {"program.py"}
@@ -190,7 +192,10 @@ def stored_array_is_resized_and_replaced_between_epochs():
     stored = [np.ones((6, 100_000))]
     dataset = Samples(lambda index: stored[0][index])
     epochs(dataset, 1)
-    stored[0].resize((7, 100_000))
+    array = stored.pop()
+    array.resize((7, 100_000))
+    stored.append(array)
+    del array
     epochs(dataset, 1)
     stored[0] = np.zeros((6, 2))
     epochs(dataset, 1)

@@ -19,6 +19,7 @@ RUN_BACKWARD = "torch._C._ImperativeEngine.run_backward"
 FUNCTION_ENTRY = "torch._C._are_functorch_transforms_active"
 """What the `apply` of a custom Function calls before forward."""
 APPLY_CODE = getattr(torch.autograd.Function.apply, "__code__", None)
+"""None where `apply` is written in C++, as in torch 2.16. It is not seen then."""
 SET_HOOKS = "torch.Tensor._backward_hooks"
 """What a tensor's first `register_hook` sets."""
 

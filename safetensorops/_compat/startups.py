@@ -10,10 +10,8 @@ _LAZY = ("cuda", "xpu", "mtia")
 _UNNAMED = "privateuseone"
 _name_of_extension = private.optional("torch._C._get_privateuse1_backend_name", lambda: _UNNAMED)
 
-STARTUPS = (
-    *private.optional_targets(*(f"torch._C._{kind}_init" for kind in _LAZY)),
-    "torch._C._rename_privateuse1_backend",
-)
+EXTENSION_STARTUP = "torch._C._rename_privateuse1_backend"
+STARTUPS = (*private.optional_targets(*(f"torch._C._{kind}_init" for kind in _LAZY)), EXTENSION_STARTUP)
 """One of these comes before the first tensor of each backend other than MPS."""
 
 
@@ -27,5 +25,7 @@ def has_any_with_streams_started() -> bool:
     return any(is_started) or _name_of_extension() != _UNNAMED
 
 
-def is_built_for_cuda_or_xpu() -> bool:
-    return bool(torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None))
+def may_queue_pageable_uploads() -> bool:
+    """CUDA and XPU stage such memory at once. An extension may add its backend to a build for either."""
+    is_built_for_those = torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None)
+    return not is_built_for_those or _name_of_extension() != _UNNAMED

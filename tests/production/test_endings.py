@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from functools import partial
@@ -137,7 +138,7 @@ def test_uncaught_exception_leaves_an_end_record(tmp_path, folder, cli):
     assert python(program, env={"SAFETENSOROPS": "1", "RANK": "0"}).returncode == 1
     status, out, _ = cli("report", folder)
     assert status == 0 and f"ended with RuntimeError, {program}:{line_of(program, 'Linear')}\n" in out
-    assert "\n    RuntimeError: mat1 and mat2 shapes cannot be multiplied" in out
+    assert re.search(r"\n    RuntimeError: (addmm: )?mat1 and mat2 shapes cannot be multiplied", out)
     assert cli("report", "--expect-ranks", 1, folder)[0] == 1
 
 

@@ -14,7 +14,7 @@ from safetensorops._compat.tensors import is_real
 from safetensorops._guards.autograd.needed_values import check_at_use
 from safetensorops._hooks import AddressSet
 from safetensorops._hooks.training import called_from, storage_key
-from safetensorops._hooks.triggers import WRITTEN, nonempty, watched
+from safetensorops._hooks.triggers import ALWAYS, WRITTEN, nonempty, watched
 from safetensorops._memory.regions import Region
 from safetensorops._operators.call import Call
 
@@ -49,10 +49,12 @@ def note_python(*_: Any) -> None:
     _python_in_graphs.add(1)
 
 
-@SHARED_GRADIENT.before(autograd.RUN_BACKWARD, when=nonempty(_python_in_graphs))
+@SHARED_GRADIENT.before(autograd.RUN_BACKWARD, when=nonempty(_python_in_graphs) if autograd.APPLY_CODE else ALWAYS)
 def follow_gradients(_: Any, tensors: Any, *__: Any, **___: Any) -> None:
-    _python_in_graphs.discard(1)
     nodes = list(autograd.nodes_behind(tensors))
+    if not (_python_in_graphs or any(map(autograd.is_custom, nodes))):
+        return
+    _python_in_graphs.discard(1)
     backward = _Pass(nodes)
     _hooks.on_call_exit(backward.end)
     check_at_use(SHARED_GRADIENT, nodes, lambda _, node: backward.take(node))

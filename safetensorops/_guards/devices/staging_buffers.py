@@ -51,7 +51,7 @@ _ordinary = AddressSet()
 def note_startup(*_: Any, **__: Any) -> None:
     if allocator := streams.ordinary_allocator():
         _ordinary.add(allocator)
-    if not startups.is_built_for_cuda_or_xpu():  # those two stage pageable memory at once
+    if startups.may_queue_pageable_uploads():
         QUEUES_FOREIGN_MEMORY.set(True)
 
 
@@ -63,7 +63,7 @@ def _note_earlier_startup(is_on: bool) -> None:
 OVERWRITTEN_IN_FLIGHT.on_switch = _note_earlier_startup
 
 
-@OVERWRITTEN_IN_FLIGHT.before(*streams.HOST_REGISTER)
+@OVERWRITTEN_IN_FLIGHT.before(*streams.HOST_REGISTER, startups.EXTENSION_STARTUP)
 def note_registration(*_: Any, **__: Any) -> None:
     note_startup()
     QUEUES_FOREIGN_MEMORY.set(True)
