@@ -218,6 +218,21 @@ def test_dataset_that_does_not(program):
     assert found_in(program) == []
 
 
+def test_datasets_that_are_used_once_stop_being_followed_until_one_comes_back():
+    class Request(Samples):
+        pass
+
+    def is_followed(dataset):
+        return "fetch" in vars(iter(DataLoader(dataset, batch_size=2))._dataset_fetcher)
+
+    stored = torch.ones(6, 2)
+    safetensorops.install(policy="log")
+    assert [is_followed(Request(stored.__getitem__)) for _ in range(100)] == [True] * 8 + [False] * 92
+    epochs(Request(lambda index: stored[index].mul_(2)), 3)
+    assert rules_of(safetensorops.findings()) == ["mutated-dataset"]
+    assert is_followed(Request(stored.__getitem__))
+
+
 def test_later_epochs_run_none_of_our_code():
     safetensorops.install()
     loader = DataLoader(TensorDataset(torch.ones(8, 2)), batch_size=2)

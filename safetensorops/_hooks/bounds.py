@@ -6,14 +6,13 @@ extremes out.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from safetensorops._compat.switches import torch_function_guard
 from safetensorops._compat.tensors import is_function_mode_on
-from safetensorops._hooks.core import AddressSet, CodeLocation, native
+from safetensorops._hooks.core import AddressSet, CodeLocation, from_core, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import Argument
 
@@ -40,11 +39,7 @@ class Bounds(NamedTuple):
     """When they left the host, if they have."""
 
 
-def _from_core(name: str) -> Callable[..., Any]:
-    return getattr(native, name, lambda *_: None)
-
-
-_describe = _from_core("describe_bounds")
+_describe = from_core("describe_bounds")
 
 
 def bounds_of(values: object) -> Bounds | None:
@@ -55,16 +50,16 @@ def bounds_of(values: object) -> Bounds | None:
 
 # For `Rule.notes`, with the arguments that each is to be shown.
 
-note_result = _from_core("note_result")
+note_result = from_core("note_result")
 """(source): the result holds the values of this argument."""
 
-note_write = _from_core("note_write")
+note_write = from_core("note_write")
 """(source, destination): so does the second, or each tensor of a list those of its counterpart."""
 
-note_progression = _from_core("note_progression")
+note_progression = from_core("note_progression")
 """(both ends, start, step): the result counts in steps, from 0 if only one end is given."""
 
-forget_written = _from_core("forget_written")
+forget_written = from_core("forget_written")
 """(written): their notes are out of date."""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safetensorops._hooks.core import AddressSet, native
+from safetensorops._hooks.core import AddressSet, from_core, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import EVERYTHING, Argument, Selector
 
@@ -45,5 +45,5 @@ def ends_before(offsets: Argument, items: Argument) -> Trigger:
     return Trigger("ends_before", (offsets,), (items,), reads_tensors=True)
 
 
-written_may_overlap: Callable[[tuple[Any, ...], bytes], bool] = getattr(native, "written_may_overlap", lambda *_: True)
+written_may_overlap: Callable[[tuple[Any, ...], bytes], bool] = from_core("written_may_overlap", lambda *_: True)
 """`written_may_overlap(values, is_written)`: whether a tensor that is marked may share bytes with any other."""

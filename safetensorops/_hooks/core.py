@@ -74,34 +74,35 @@ class _AddressSet(dict[int, Any]):
         self.pop(address, None)
 
 
-def _choose(name: str, stand_in: Any) -> Any:
+def from_core(name: str, stand_in: Callable[..., Any] = lambda *_: None) -> Callable[..., Any]:
+    """A function of the compiled module, or else its stand-in."""
     return getattr(native, name) if native else stand_in
 
 
-operation_checked: Callable[[], str | None] = _choose("operation_checked", _operation_checked)
+operation_checked: Callable[[], str | None] = from_core("operation_checked", _operation_checked)
 """The operation whose handler this thread is running, for findings to name."""
 
-call_as: Callable[..., Any] = _choose("call_as", _call_as)
+call_as: Callable[..., Any] = from_core("call_as", _call_as)
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
-after_check: Callable[[Action], object] = _choose("after_check", _after_check)
+after_check: Callable[[Action], object] = from_core("after_check", _after_check)
 """Call this once the handler has returned, and torch and the hooks are again as the program has them."""
 
-on_call_exit: Callable[[Action], bool] = _choose("on_call_exit", lambda action: False)
+on_call_exit: Callable[[Action], bool] = from_core("on_call_exit", lambda action: False)
 """Call this when the handler's call has ended, however it ends. False unless a native hook has made the call.
 
 It undoes a check's change to torch's state even if a signal handler raises: register it first, and make it idempotent.
 """
 
-now: Callable[[], CodeLocation] = _choose("now", _now)
+now: Callable[[], CodeLocation] = from_core("now", _now)
 """Where the user's code is."""
 
-origin: Callable[[Any], CodeLocation] = _choose("origin", lambda storage: (None, 0))
-note_origin: Callable[[Any], None] = _choose("note_origin", lambda tensor: None)
+origin: Callable[[Any], CodeLocation] = from_core("origin", lambda storage: (None, 0))
+note_origin: Callable[[Any], None] = from_core("note_origin", lambda tensor: None)
 """As a RESULT handler, it notes where a tensor was made. About the last thousand notes are kept."""
 
-log_base: Callable[[list[Any], Any], None] = _choose("log_base", lambda log, array: None)
+log_base: Callable[[list[Any], Any], None] = from_core("log_base", lambda log, array: None)
 """`log_base(log, array)` appends a weak reference to the tensor beneath an array, and clears out dead ones."""
 
-AddressSet: Callable[[], Any] = _choose("AddressSet", _AddressSet)
+AddressSet: Callable[[], Any] = from_core("AddressSet", _AddressSet)
 """A set of addresses that triggers can see. `addresses[address] = note` adds one with a note, which `get` returns."""

@@ -11,7 +11,7 @@ from enum import IntEnum
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safetensorops._hooks.core import native
+from safetensorops._hooks.core import from_core, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import Argument
 
@@ -52,39 +52,35 @@ class LoggedAccess(NamedTuple):
     instruction: int
 
 
-def _from_core(name: str, stand_in: Callable[..., Any] = lambda *_: None) -> Callable[..., Any]:
-    return getattr(native, name, stand_in)
+next_tick: Callable[[], int] = from_core("next_tick", itertools.count(1).__next__)
 
-
-next_tick: Callable[[], int] = _from_core("next_tick", itertools.count(1).__next__)
-
-introduce_streams_by = _from_core("introduce_streams_by")
+introduce_streams_by = from_core("introduce_streams_by")
 """(function): given a tensor, it returns its backend's `stream_token` and the current timeline, or Nones."""
 
-note_work = _from_core("note_work")
+note_work = from_core("note_work")
 """For `Rule.notes`, after a Work: (reads, writes, option)."""
 
-note_host_wait = _from_core("note_host_wait")
+note_host_wait = from_core("note_host_wait")
 """(): the host has waited for the current streams."""
 
-note_fresh_memory = _from_core("note_fresh_memory")
+note_fresh_memory = from_core("note_fresh_memory")
 """(tensor): the current stream has allocated its memory."""
 
-limit_logged_calls = _from_core("limit_logged_calls")
+limit_logged_calls = from_core("limit_logged_calls")
 """(count, callback): call back after so many more calls, or never if the count is negative."""
 
-forget_kernels = _from_core("forget_kernels")
+forget_kernels = from_core("forget_kernels")
 
-allocating_timeline = _from_core("allocating_timeline")
+allocating_timeline = from_core("allocating_timeline")
 """(tensor or storage): the timeline that was seen to allocate its memory, or None."""
 
-unless_ordered = _from_core("unless_ordered")
+unless_ordered = from_core("unless_ordered")
 """A fast path, after a flag that says whether the first argument is written. It passes what overtakes nothing."""
 
-if_between_devices = _from_core("if_between_devices")
+if_between_devices = from_core("if_between_devices")
 """A fast path, which passes a copy unless its ends are on two devices."""
 
-_unordered_kernels = _from_core("unordered_kernels", lambda *_: [])
+_unordered_kernels = from_core("unordered_kernels", lambda *_: [])
 
 
 def unordered_kernels(
@@ -99,7 +95,7 @@ def _note_death(deaths: Any, reference: object) -> None:
     deaths[id(reference)] = reference, next_tick()
 
 
-note_death = _from_core("note_death", _note_death)
+note_death = from_core("note_death", _note_death)
 """(address set, weak reference): a callback that runs no Python, which would swallow a signal handler's exception."""
 
 

@@ -13,13 +13,9 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor
 
 from safetensorops._compat import loop
-from safetensorops._hooks.core import AddressSet, CodeLocation, native
+from safetensorops._hooks.core import AddressSet, CodeLocation, from_core, native
 from safetensorops._hooks.triggers import Trigger
 from safetensorops._operators.selectors import EVERYTHING, Argument
-
-
-def _from_core(name: str) -> Callable[..., Any]:
-    return getattr(native, name, lambda *_: None)
 
 
 def _on_the_stack(kind: str, **fields: Any) -> Trigger:
@@ -65,13 +61,13 @@ class ClearedPlaces:
         self._looks.clear()
 
 
-place_key: Callable[[FrameType], int] = _from_core("place_key")
+place_key: Callable[[FrameType], int] = from_core("place_key")
 
 
 def listen_to_legacy_constructors(callback: Callable[[Tensor], None] | None, cleared: ClearedPlaces) -> None:
     """Show the results of `torch.Tensor(2, 3)`, `torch.FloatTensor(2, 3)` and the like to a callback, or to none."""
     listener = () if callback is None else (callback, cleared.addresses, Size, loop.typed_constructors())
-    _from_core("listen_to_constructors")(*listener)
+    from_core("listen_to_constructors")(*listener)
 
 
 # Owners. The first three never fire needlessly: a check cannot count references once the call has been handed to it.
@@ -101,7 +97,7 @@ def shares_storage(argument: Argument, *, unless_at: ClearedPlaces | None = None
     return Trigger("shares_storage", (argument,), subject=unless_at and unless_at.addresses, reads_tensors=True)
 
 
-storage_key: Callable[[Any], int] = _from_core("storage_key")
+storage_key: Callable[[Any], int] = from_core("storage_key")
 """The address by which triggers know a tensor's storage, or 0. Unlike `untyped_storage()` it adds no owner."""
 
 
@@ -148,19 +144,27 @@ def follows_new_parameter(argument: Argument) -> Trigger:
     return Trigger("follows_new_parameter", (argument,), reads_tensors=True)
 
 
-tick: Callable[[], int] = _from_core("tick")
-latest_parameter_time: Callable[[], int] = _from_core("latest_parameter_time")
-snapshots_forgotten_until: Callable[[], int] = _from_core("forgotten_until")
-forget_snapshots: Callable[[], None] = _from_core("forget_snapshots")
+tick: Callable[[], int] = from_core("tick")
+latest_parameter_time: Callable[[], int] = from_core("latest_parameter_time")
+snapshots_forgotten_until: Callable[[], int] = from_core("forgotten_until")
+forget_snapshots: Callable[[], None] = from_core("forget_snapshots")
 
-note_parameter = _from_core("note_parameter")
+note_parameter = from_core("note_parameter")
 """For `Rule.notes`: the result is a new parameter. This is news."""
 
-note_snapshot = _from_core("note_snapshot")
+note_snapshot = from_core("note_snapshot")
 """(source): the result is an alias of this parameter, or of this earlier snapshot."""
 
-note_edit = _from_core("note_edit")
+note_edit = from_core("note_edit")
 """(target): this snapshot has been written."""
+
+
+# Datasets
+
+
+def unless_new_among(classes: Any, argument: Argument) -> Trigger:
+    """Fires unless the id of its class is in an AddressSet, and this trigger has not met the object before."""
+    return Trigger("unless_new_among", (argument,), subject=classes)
 
 
 # Steps
@@ -171,9 +175,9 @@ LAST_STEPS = AddressSet()
 if native:
     native.keep_steps_in(LAST_STEPS, loop.STEP_CODE)
 
-note_step = _from_core("note_step")
+note_step = from_core("note_step")
 
-announce_news: Callable[[], None] = _from_core("announce_news")
+announce_news: Callable[[], None] = from_core("announce_news")
 
 ENDS_STEP = _on_the_stack("ends_step")
 ENDS_STEP_AFTER_NEWS = _on_the_stack("ends_step_after_news")
@@ -181,5 +185,5 @@ ENDS_STEP_AFTER_NEWS = _on_the_stack("ends_step_after_news")
 ENDS_STEP_WITH_CACHED_CASTS = _on_the_stack("ends_step_with_cached_casts")
 """One of the optimizer's parameters is `weakly_held`."""
 
-weakly_held: Callable[[Tensor], bool] = _from_core("weakly_held")
+weakly_held: Callable[[Tensor], bool] = from_core("weakly_held")
 """Whether C++ has a weak pointer to the tensor, as autocast's cache has to each weight that it has cast."""

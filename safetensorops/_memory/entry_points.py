@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from safetensorops._compat import storages
@@ -49,12 +50,15 @@ class EntryPoint(NamedTuple):
 
     def accesses(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], wanted: Kind) -> Iterator[Access]:
         arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
-        wanted &= ~self.spared(arguments) if self.spared else wanted
+        spared = self.spared(arguments) if self.spared else _NONE
         for name, kinds in self.parameters.items():
-            made = kinds & wanted
-            for kind in Kind:
-                if kind in made:
-                    yield from _accesses_to(arguments.get(name), kind, as_integer(arguments.get("new_nbytes")))
+            for kind in _each_of(kinds, wanted, spared):
+                yield from _accesses_to(arguments.get(name), kind, as_integer(arguments.get("new_nbytes")))
+
+
+@cache  # arithmetic on flags is slow
+def _each_of(kinds: Kind, wanted: Kind, spared: Kind) -> tuple[Kind, ...]:
+    return tuple(kind for kind in Kind if kind in kinds & wanted & ~spared)
 
 
 def _accesses_to(value: Any, kind: Kind, new_nbytes: int | None) -> Iterator[Access]:

@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from safetensorops._findings import places
 from safetensorops._guards.memory.lenders import is_array
 from safetensorops._guards.training.steps import ObjectNotes
 from safetensorops._hooks import fetches
+from safetensorops._hooks.training import unless_new_among
 from safetensorops._memory.geometry import bytes_needed
 from safetensorops._system import probing
 
@@ -39,6 +41,8 @@ MUTATED_DATASET = Rule(
 _SAMPLES, _PARTS_OF_A_SAMPLE, _MOST_BYTES = 4, 4, 1 << 20
 _EPOCHS = 4
 """A transform that is applied at random may leave four samples alone once, but hardly three times."""
+_NEW_DATASETS_FOLLOWED = 8
+"""After so many in a row, a dataset of their class is followed only from its second epoch."""
 
 
 class _Span(NamedTuple):
@@ -69,16 +73,36 @@ class _Followed:
             self.checksums[index] = {span: checksum for span, checksum in parts.items() if span.owner not in dead}
 
 
+@dataclass
+class _Turnover:
+    """Of the datasets of one class. A server may make one for each request, and never fetch a sample twice."""
+
+    new_in_a_row: int = 0
+
+
 _datasets = ObjectNotes(_Followed)
+_turnovers = ObjectNotes(_Turnover)
+_used_once = _hooks.AddressSet()
+"""The classes whose datasets are passed over in their first epoch."""
 
 
-@MUTATED_DATASET.after(loop.NEW_FETCHER)
+def _count_turnover(kind: type, *, is_new: bool) -> None:
+    turnover = _turnovers[kind]
+    turnover.new_in_a_row = turnover.new_in_a_row + 1 if is_new and id(kind) not in _used_once else 0
+    if turnover.new_in_a_row < _NEW_DATASETS_FOLLOWED:
+        _used_once.discard(id(kind))
+    else:
+        _used_once[id(kind)] = weakref.ref(kind, partial(_used_once.discard, id(kind)))
+
+
+@MUTATED_DATASET.after(loop.NEW_FETCHER, when=unless_new_among(_used_once, "dataset"))
 def follow_epoch(_: None, fetcher: Any, dataset: Any, /, *__: Any, **___: Any) -> None:
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
     if code is None or isinstance(dataset, Tensor) or not type(dataset).__weakrefoffset__:
         return
     followed = _datasets[dataset]
     followed.epochs += 1
+    _count_turnover(type(dataset), is_new=followed.epochs == 1)
     followed.forget_dead_storages()
     if followed.epochs > _EPOCHS or (followed.checksums and not any(followed.checksums.values())):
         followed.is_done = True

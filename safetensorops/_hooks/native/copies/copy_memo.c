@@ -178,8 +178,7 @@ static bool is_observed(CopyMemo *memo)
 static bool may_have_finalizer(CopyMemo *memo, PyObject *host)
 {
     PyObject *base = PyObject_CallOneArg(memo->base_of, host), *owner = base == Py_None ? host : base;
-    Py_ssize_t offset = owner == NULL ? 0 : Py_TYPE(owner)->tp_weaklistoffset;
-    bool may_have = offset == 0 || FIELD(PyObject *, owner, offset) != NULL;
+    bool may_have = owner == NULL || may_be_weakly_referenced(owner);
     Py_XDECREF(base);
     return may_have;
 }

@@ -106,17 +106,12 @@ PyObject *places_origin(PyObject *Py_UNUSED(module), PyObject *object)
 
 /* A list of weak references */
 
-static bool is_dead(PyObject *reference)
-{
-    return PyWeakref_CheckRef(reference) && ((PyWeakReference *)reference)->wr_object == Py_None;
-}
-
 static int drop_the_dead(PyObject *log)
 {
     Py_ssize_t kept = 0, count = PyList_GET_SIZE(log);
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *reference = PyList_GET_ITEM(log, i);
-        if (!is_dead(reference)) {
+        if (!weak_reference_is_dead(reference)) {
             PyList_SET_ITEM(log, i, PyList_GET_ITEM(log, kept));
             PyList_SET_ITEM(log, kept++, reference);
         }

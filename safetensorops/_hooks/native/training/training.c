@@ -2,6 +2,7 @@
 
 #include "callers.h"
 #include "constructors.h"
+#include "datasets.h"
 #include "history.h"
 #include "steps.h"
 #include "temporaries.h"
@@ -15,6 +16,7 @@ const TriggerKind training_triggers[] = {
     {"shares_storage", shares_storage, SUBJECT_ANY, IS_OBJECT},
     {"is_snapshot", is_snapshot, NO_SUBJECT, IS_OBJECT},
     {"follows_new_parameter", follows_new_parameter, NO_SUBJECT},
+    {"unless_new_among", unless_new_among, SUBJECT_ANY},
     {"ends_step", ends_step, NO_SUBJECT},
     {"ends_step_after_news", ends_step_after_news, NO_SUBJECT},
     {"ends_step_with_cached_casts", ends_step_with_cached_casts, NO_SUBJECT},

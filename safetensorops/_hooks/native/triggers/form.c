@@ -1,6 +1,6 @@
 #include "form.h"
 
-static unsigned survey_item(Survey *survey, PyObject *item, unsigned shift)
+static inline Py_ALWAYS_INLINE unsigned survey_item(Survey *survey, PyObject *item, unsigned shift)
 {
     PyTypeObject *type = Py_TYPE(item);
     if (type == &PyLong_Type || type == &PySlice_Type || type == &PyFloat_Type || item == Py_None || item == Py_Ellipsis) {
@@ -14,7 +14,7 @@ static unsigned survey_item(Survey *survey, PyObject *item, unsigned shift)
         survey->form.traits |= IN_EVERY_SLOT(HAS_SHARED_MEMORY);
         return ALL_TRAITS;
     }
-    return IS_OBJECT;
+    return IS_OBJECT | HAS_RARE_MEMORY;
 }
 
 unsigned survey_other(Survey *survey, PyObject *value, unsigned shift)

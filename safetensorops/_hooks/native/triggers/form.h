@@ -4,7 +4,7 @@
 #define SAFETENSOROPS_FORM_H
 
 #include "../core/call.h"
-#include "../core/layout.h"
+#include "loans.h"
 
 /* A list has the traits of all its items. */
 enum {
@@ -14,8 +14,9 @@ enum {
     HAS_ODD_MEMORY = 8,     /* anything but an aligned block that its storage can resize */
     HAS_SHARED_MEMORY = 16, /* it may meet another operand */
     MAY_BE_TEMPORARY = 32,
-    IS_VAGUE = 64, /* the form does not tell its type, or gives it traits that it may lack */
-    ALL_TRAITS = 127,
+    HAS_RARE_MEMORY = 64, /* a misaligned tensor; any other object, but for a writeable array in NumPy's own memory */
+    IS_VAGUE = 128,       /* the form does not tell its type, or gives it traits that it may lack */
+    ALL_TRAITS = 255,
 };
 
 enum { FORM_SLOTS = 8, FEW_OPERANDS = 6, USUAL_ALIGNMENT = 16 };
@@ -52,6 +53,9 @@ static inline Py_ALWAYS_INLINE unsigned survey_tensor(Survey *survey, const Tens
     }
     unsigned traits = IS_OBJECT | HAS_INTEGERS * tensor_has_integers(tensor) | HAS_DEVICE_MEMORY * !storage_is_on_host(storage);
     uintptr_t data = (uintptr_t)storage_data(storage);
+    if (data % USUAL_ALIGNMENT != 0 && (data & (uintptr_t)(tensor_itemsize(tensor) - 1)) != 0) {
+        traits |= HAS_RARE_MEMORY;
+    }
     bool is_odd = data == 0 || data % USUAL_ALIGNMENT != 0 || !storage_is_resizable(storage);
     if (is_odd || survey->count == FEW_OPERANDS) {
         survey->form.traits |= IN_EVERY_SLOT(HAS_SHARED_MEMORY);
@@ -68,6 +72,12 @@ static inline Py_ALWAYS_INLINE unsigned survey_tensor(Survey *survey, const Tens
     return traits;
 }
 
+static inline unsigned survey_array(const Array *array)
+{
+    const Array *owner = array->base != NULL && Py_IS_TYPE(array->base, Py_TYPE(array)) ? (const Array *)array->base : array;
+    return IS_OBJECT | HAS_RARE_MEMORY * (owner->base != NULL || !(array->flags & ARRAY_WRITEABLE));
+}
+
 /* In form.c. */
 unsigned survey_other(Survey *survey, PyObject *value, unsigned shift);
 
@@ -78,6 +88,8 @@ static inline Py_ALWAYS_INLINE void survey_argument(Survey *survey, PyObject *va
     if (type == layout.plain_type || type == layout.parameter_type) {
         traits = survey_tensor(survey, FIELD(TensorImpl *, value, layout.tensor_impl), shift);
         traits |= MAY_BE_TEMPORARY * (index > 0 || Py_REFCNT(value) == 1);
+    } else if ((PyObject *)type == layout.array_type) {
+        traits = survey_array((const Array *)value);
     } else if (type != &PyLong_Type && type != &PyFloat_Type && type != &PyBool_Type && value != Py_None) {
         traits = survey_other(survey, value, shift);
     }

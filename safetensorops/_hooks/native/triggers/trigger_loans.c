@@ -56,7 +56,7 @@ FOR_ANY_OPERAND(borrowed_read_only, has_read_only_lender)
 FOR_ANY_OPERAND(lost_its_buffer, has_lost_its_buffer)
 
 const TriggerKind loan_triggers[] = {
-    {"read_only", read_only, SUBJECT_ANY},
+    {"read_only", read_only, SUBJECT_ANY, HAS_RARE_MEMORY},
     {"borrowed_read_only", borrowed_read_only, SUBJECT_ANY, HAS_ODD_MEMORY},
     {"lost_its_buffer", lost_its_buffer, NO_SUBJECT, HAS_ODD_MEMORY},
     {NULL, NULL, NO_SUBJECT},

@@ -61,6 +61,6 @@ FOR_ANY_OPERAND(in_unknown_mmap, is_in_unknown_mmap)
 
 const TriggerKind span_triggers[] = {
     {"in_spans", in_spans, SUBJECT_ANY, IS_OBJECT},
-    {"in_unknown_mmap", in_unknown_mmap, SUBJECT_ANY},
+    {"in_unknown_mmap", in_unknown_mmap, SUBJECT_ANY, HAS_RARE_MEMORY},
     {NULL, NULL, NO_SUBJECT},
 };

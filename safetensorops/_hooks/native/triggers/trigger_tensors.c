@@ -81,7 +81,7 @@ const TriggerKind tensor_triggers[] = {
     {"not_contiguous", not_contiguous, NO_SUBJECT, IS_OBJECT},
     {"overruns", overruns, NO_SUBJECT, IS_OBJECT},
     {"leaves_room", leaves_room, NO_SUBJECT, IS_OBJECT},
-    {"misaligned", misaligned, NO_SUBJECT, HAS_ODD_MEMORY},
+    {"misaligned", misaligned, NO_SUBJECT, HAS_RARE_MEMORY},
     {"other_shape", other_shape, NO_SUBJECT, IS_OBJECT},
     {"other_kind", other_kind, NO_SUBJECT, IS_OBJECT},
     {"shrinks", shrinks, NO_SUBJECT},
