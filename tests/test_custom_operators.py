@@ -17,7 +17,7 @@ pytestmark = [needs_native, pytest.mark.skipif(torch.__version__ < "2.6", reason
 pytest.importorskip("torch._dynamo")
 
 _names = (f"op{number}" for number in itertools.count())
-_library = torch.library.Library("promises", "FRAGMENT")
+_library = torch.library.Library("promises", "DEF")
 
 
 def define(signature, kernel, fake=None, key="CPU"):

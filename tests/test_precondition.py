@@ -398,6 +398,8 @@ def asserts_through_torch(left, right):
 @pytest.mark.parametrize("reads_values", [False, True])
 @pytest.mark.parametrize("check", [asserts, checks, checks_without_a_message, asserts_through_torch])
 def test_a_failed_assertion_is_an_objection(check, reads_values):
+    if check in (checks, checks_without_a_message) and not hasattr(torch, "_check"):
+        pytest.skip("this torch has no torch._check")
     pair = guarded(check, reads_values=reads_values)
     with guard():
         pair(torch.ones(3), torch.ones(3))

@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import inspect
+import sys
 import weakref
 
 import pytest
@@ -17,6 +19,17 @@ from tests.training import collector, found_in, line_with, rules_of
 
 MISTAKES = []
 CORRECT, correct = collector()
+
+
+@pytest.fixture(autouse=True)
+def skip_what_torch_2_0_cannot_do(request):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    assigns = parameters.get("assign", "assign=True" in inspect.getsource(parameters.get("program", request.function)))
+    if assigns and not cases.CAN_ASSIGN:
+        pytest.skip("this torch cannot load by assignment")
+    if torch.__version__ < "2.1" and "torch._dynamo" in sys.modules:
+        if torch._dynamo.eval_frame.TorchPatcher.patch.cache_info().currsize:
+            pytest.skip("this torch's compiler has taken the profiler's range off each optimizer's step")
 
 
 def mistake(rule, *, names, cause=None):

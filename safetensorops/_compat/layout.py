@@ -93,6 +93,7 @@ def _in_tensor(tensor: Tensor) -> dict[str, int]:
     return {
         "tensor_impl": _search_value("the tensor", id(tensor), impl, 0, Tensor.__basicsize__),
         "use_count": _WORD,  # after the table of virtual functions
+        "weak_count": _WORD + 4 if word_at(impl + _WORD) >> 32 else 2 * _WORD,  # old releases give each count a word
         "storage": storage,
         "autograd_meta": storage + _WORD,
         "ndim": ndim,

@@ -71,6 +71,10 @@ def tensor_count(storage: UntypedStorage) -> int | None:
     return None if count is None else count - 1  # the Python object is an owner too
 
 
+def why_no_use_counts() -> str | None:
+    return "this torch does not tell how many tensors share a storage" if _use_count is None else None
+
+
 def why_no_lasting_objects() -> str | None:
     return None if OBJECTS_LAST else "this torch gives no notice when a storage dies"
 

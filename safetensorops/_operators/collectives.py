@@ -170,6 +170,11 @@ def name_of(group: Any) -> str | None:
     return None
 
 
+def why_no_group_stores() -> str | None:
+    has_stores = hasattr(private.find(f"{C10D}.ProcessGroup"), "get_group_store")
+    return None if has_stores else "this torch does not show a group's store"
+
+
 def calls_so_far(group: Any) -> int:
     """How many collectives and messages the host's backend has begun, also for callers in C++."""
     return int(group._get_backend(torch.device("cpu"))._get_sequence_number_for_group())

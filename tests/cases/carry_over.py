@@ -115,7 +115,7 @@ def data_of_a_functional_tensor_from_outside():
     holds(torch.func.functionalize(total)(torch.ones(4)), 12)
 
 
-@lookalike("partial-assignment")
+@lookalike("partial-assignment", needs=torch.__version__ >= "2.1")
 def data_that_stays_on_one_side_of_a_transform():
     weight, values = torch.ones(4), torch.full((4,), 2.0)
 

@@ -1,6 +1,7 @@
 """Training loops that run to their end and train the wrong thing. test_training_*.py has further spellings."""
 
 import copy
+import inspect
 import io
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.cases.autograd import FUSES_ON_CPU
 
 BATCH = torch.arange(8.0).view(2, 4) / 8
 TOKENS = torch.tensor([0, 3])
+CAN_ASSIGN = "assign" in inspect.signature(nn.Module.load_state_dict).parameters
 
 
 def network():
@@ -101,7 +103,7 @@ def parameter_cast_on_its_way_in():
     assert "scale" in model.state_dict()
 
 
-@noticed("lost-tie")
+@noticed("lost-tie", needs=CAN_ASSIGN)
 def tie_lost_to_an_assigning_load():
     model = tied("meta")
     model.load_state_dict({name: value.clone() for name, value in tied().state_dict().items()}, assign=True)

@@ -19,6 +19,7 @@ from safetensorops._compat.switches import no_modes_no_grad
 from safetensorops._compat.tensors import is_real, storage_of
 from safetensorops._findings import context
 from safetensorops._guards.compiled.compilations import COMPILATIONS, Compiled, Graph, around_graphs, before_first_call
+from safetensorops._hooks.training import storage_key
 from safetensorops._operators import dataflow
 from safetensorops._operators.call import Call, tensors_in
 from safetensorops._operators.schemas import Role, Schema
@@ -54,10 +55,12 @@ def watch_call(call: Call, /) -> Followup | None:
         return None
     overload = custom_operators.overload_of(call.operator, call.schema.overload)
     # Views share their version, so a write to one that is declared shows in the others.
-    declared = [storage for storage in map(storage_of, call.tensors(Role.MUTATED)) if storage is not None]
+    declared = set(map(storage_key, call.tensors(Role.MUTATED))) - {0}
     operands = [
         _Operand(
-            name, tensor, *((None, None) if storage_of(tensor) in declared else (version_of(tensor), _bytes_of(tensor)))
+            name,
+            tensor,
+            *((None, None) if storage_key(tensor) in declared else (version_of(tensor), _bytes_of(tensor))),
         )
         for name in call.schema.operands
         for tensor in tensors_in([call[name]])
@@ -91,9 +94,9 @@ def _judge(overload: Any, operands: list[_Operand], promised: list[tuple[int, Te
     viewed = {
         position: operand.name
         for position, tensor in results
-        if not custom_operators.may_return_alias(overload, position) and (storage := storage_of(tensor)) is not None
+        if not custom_operators.may_return_alias(overload, position) and storage_of(tensor) is not None
         for operand in operands
-        if storage_of(operand.tensor) is storage and tensor.numel()
+        if storage_key(operand.tensor) == storage_key(tensor) and tensor.numel()
     }
     if written or viewed:
         deeds = [*(f"writes {name}" for name in written), *(f"returns a view of {name}" for name in {*viewed.values()})]

@@ -74,6 +74,7 @@ RANKS_DISAGREE = Rule(
     remedy="send the size first and allocate to it, or pad to a size that all ranks know",
     strict=True,
     needs=(COUNTING,),
+    unsupported=collectives.why_no_group_stores,
 )
 
 
@@ -119,7 +120,7 @@ def compare_with_peers(call: Call, /) -> None:
         return
     for name, own in _views(call, group, calls):
         key = f"safetensorops/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}/{name}"
-        with tolerating(RuntimeError, AttributeError):  # the store has gone, or this torch does not show it
+        with tolerating(RuntimeError):  # the store has gone
             store = group.get_group_store()
             first = _parsed(store.compare_set(key, "", " ".join(map(str, own))).decode())
             if first.rank == own.rank:

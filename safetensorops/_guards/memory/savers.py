@@ -32,7 +32,7 @@ class _Saver(NamedTuple):
 
 _leases: Leases[_Saver] = Leases()
 _unsaved = AddressSet()
-"""For each thread that is saving, the leases on each storage that it has yet to write out."""
+"""For each thread that is saving, the leases on each storage that it has yet to write out, by its memory's address."""
 
 
 @CHANGED_WHILE_SAVED.before(*entry_points.SERIALIZERS, when=has_other_threads())
@@ -41,7 +41,7 @@ def lend_to_torch(obj: object, /, *_: Any, **__: Any) -> Followup | None:
         return None
     saver, by_storage = _Saver(thread, causes.in_program()), dict[int, list[Lease[_Saver]]]()
     for part in (part for tensor in pickling.tensors_sure_to_be_pickled(obj) for part in parts.parts_of(tensor)):
-        by_storage.setdefault(storages.address(part.untyped_storage()), []).extend(
+        by_storage.setdefault(storages.start_of(part.untyped_storage()), []).extend(
             _leases.lend([part], saver, may_be_read=True)
         )
     _unsaved[thread] = by_storage
@@ -63,8 +63,9 @@ def lend_to_safetensors(*_: Any, **__: Any) -> Followup | None:
 
 @CHANGED_WHILE_SAVED.after(entry_points.WRITE_RECORD, when=nonempty(_unsaved))
 def release_what_is_written(_: Any, _writer: Any, _name: str = "", data: Any = None, *__: Any, **___: Any) -> None:
-    if (storage := storages.untyped(data)) is not None:
-        _leases.end((_unsaved.get(threading.get_ident()) or {}).pop(storages.address(storage), []))
+    start = data if (storage := storages.untyped(data)) is None else storages.start_of(storage)
+    if isinstance(start, int):  # torch 2.0 passes the address itself
+        _leases.end((_unsaved.get(threading.get_ident()) or {}).pop(start, []))
 
 
 @on_access(CHANGED_WHILE_SAVED, Kind.WRITE, _leases.may_be_broken)

@@ -28,6 +28,7 @@ LOST_WRITE = Rule(
     explanation="Indexing with a mask or a list makes a copy, and so may reshape, contiguous and to. "
     "`x[mask][:, 0] = 1` and `x[mask].clamp_(0)` write to that copy, and leave `x` as it was.",
     remedy="assign with one index, as in x[mask, 0] = value or x[mask] = x[mask].clamp(0)",
+    unsupported=storages.why_no_use_counts,
 )
 
 DROPPED_RESULT = Rule(

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from safetensorops._checking import causes
@@ -27,6 +28,7 @@ SHARED_OPTIMIZER_STATE = Rule(
     remedy="load copy.deepcopy(state_dict)",
     needs=(steps.STEPS,),
     unsupported=loop.why_no_steps,
+    unneeded=lambda: "this torch copies the state that it loads" if torch.__version__ < "2.1" else None,
 )
 
 _GIVE, _LOAD = "torch.optim.Optimizer.state_dict", "torch.optim.Optimizer.load_state_dict"

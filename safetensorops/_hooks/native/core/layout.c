@@ -14,10 +14,11 @@ static const struct {
     const char *name;
     size_t offset;
 } numbers[] = {
-    NUMBER(tensor_impl), NUMBER(storage_impl), NUMBER(use_count), NUMBER(storage), NUMBER(autograd_meta),
-    NUMBER(ndim), NUMBER(storage_offset), NUMBER(dtype), NUMBER(keys), NUMBER(requires_grad), NUMBER(grad_fn),
-    NUMBER(nbytes), NUMBER(resizable), NUMBER(allocator), NUMBER(device_type), NUMBER(data), NUMBER(context),
-    NUMBER(deleter), LOAN(array_loan), LOAN(buffer_loan), NUMBER(integers), NUMBER(signed_integers),
+    NUMBER(tensor_impl), NUMBER(storage_impl), NUMBER(use_count), NUMBER(weak_count), NUMBER(storage),
+    NUMBER(autograd_meta), NUMBER(ndim), NUMBER(storage_offset), NUMBER(dtype), NUMBER(keys),
+    NUMBER(requires_grad), NUMBER(grad_fn), NUMBER(nbytes), NUMBER(resizable), NUMBER(allocator),
+    NUMBER(device_type), NUMBER(data), NUMBER(context), NUMBER(deleter), LOAN(array_loan), LOAN(buffer_loan),
+    NUMBER(integers), NUMBER(signed_integers),
 };
 
 PyObject *layout_set(PyObject *Py_UNUSED(module), PyObject *args)

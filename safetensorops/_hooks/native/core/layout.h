@@ -22,7 +22,8 @@ typedef struct {
     PyObject *value_types; /* a tuple of those whose instances a signature knows by their hash */
     PyObject *array_type;  /* NumPy's, or None */
     Py_ssize_t tensor_impl, storage_impl;                                         /* in the Python objects */
-    Py_ssize_t use_count, storage, autograd_meta, ndim, storage_offset, dtype, keys; /* in a TensorImpl */
+    Py_ssize_t use_count, weak_count, storage, autograd_meta;                     /* in a TensorImpl */
+    Py_ssize_t ndim, storage_offset, dtype, keys;
     Py_ssize_t requires_grad, grad_fn;                                            /* in an AutogradMeta */
     Py_ssize_t nbytes, resizable, allocator, device_type, data, context, deleter; /* in a StorageImpl */
     LoanLayout array_loan, buffer_loan;

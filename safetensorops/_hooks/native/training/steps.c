@@ -73,7 +73,7 @@ bool ends_step_after_news(const Trigger *Py_UNUSED(trigger), const Call *Py_UNUS
 static bool is_weakly_held(PyObject *object)
 {
     const TensorImpl *tensor = tensor_impl(object);
-    return tensor != NULL && (FIELD(uint32_t, tensor, layout.use_count + sizeof(uint32_t)) & INT32_MAX) > 1;
+    return tensor != NULL && (FIELD(uint32_t, tensor, layout.weak_count) & INT32_MAX) > 1;
 }
 
 static PyObject *list_under(PyObject *dict, PyObject *key)
