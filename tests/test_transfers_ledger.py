@@ -1,5 +1,6 @@
 """The ledger: when it lets go, what it may hold, and how it behaves under threads, capture, fork and exit."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -22,8 +23,9 @@ from safetensorops._guards.devices.ledger import LEDGER, book
 from safetensorops._guards.devices.ledger.records import SIDES
 from safetensorops._runtime import engine
 from tests import simdev
-from tests.isolation import ROOT, script
+from tests.isolation import ROOT, isolated, script
 from tests.simdev import device as sim
+from tests.simdev import rigs
 from tests.simdev.child import on_simulated_device
 from tests.simdev.rigs import N, device, fetch, host, on_device, pinned, send, settle
 
@@ -495,6 +497,7 @@ def test_forked_child_neither_asks_about_nor_frees_what_it_inherits():
 EXIT = """
 import atexit, torch
 from tests.simdev import device as sim
+from tests.simdev import rigs
 
 @atexit.register  # first, so that it runs last
 def last_words():
@@ -541,3 +544,33 @@ def test_compiled_graph_waits_for_its_inputs():
     increment(source)
     settle(sent)
     assert {finding.rule for finding in safetensorops.findings()} == {"overwritten-in-flight"}
+
+
+def download_under_an_array_that_is_older_than_the_device():
+    result = torch.zeros(N)
+    array = result.numpy()
+    with rigs.using("sim"):
+        result.copy_(on_device(), non_blocking=True)
+        assert (array == 7).all()
+
+
+def upload_under_a_capsule_that_is_older_than_the_device():
+    source = torch.full((N,), 7.0)
+    array = rigs.numpy().from_dlpack(source)
+    with rigs.using("sim"):
+        sent = send(source)
+        ctypes.memset(array.ctypes.data, 0, array.nbytes)
+        settle(sent)
+
+
+@native
+@simdev.needed
+@pytest.mark.parametrize(
+    "program",
+    [download_under_an_array_that_is_older_than_the_device, upload_under_a_capsule_that_is_older_than_the_device],
+)
+def test_strict_tier_remembers_exports_from_before_the_device_started(program):
+    simdev.build()
+    assert isolated(program).outcome != "ok"
+    ending = isolated(program, {"strict": True})
+    assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from safetensorops._checking import causes
 from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import Order
 from safetensorops._checking.rule import Followup, Rule
+from safetensorops._compat import startups
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.devices.blocking import NON_BLOCKING
 from safetensorops._guards.devices.copy_ordering import EARLY_READ, OVERWRITTEN_IN_FLIGHT, copies_met_by
@@ -18,15 +20,20 @@ from safetensorops._guards.devices.ledger import LEDGER, arriving, in_flight
 from safetensorops._guards.devices.ledger.records import Use
 from safetensorops._guards.devices.operands import COPIES
 from safetensorops._guards.devices.waits import SYNCHRONISE, wait_for_copies
-from safetensorops._hooks.triggers import ALWAYS, WRITTEN, on_device, watched
+from safetensorops._hooks.core import log_base
+from safetensorops._hooks.flag import Flag
+from safetensorops._hooks.triggers import WRITTEN, on_device, watched
+from safetensorops._memory import entry_points
 from safetensorops._memory.access import Access, Kind
 from safetensorops._memory.watchlist import Watchlist
 from safetensorops._operators.call import tensors_in
 from safetensorops._system.next_use import NextUse, next_use
 
 
-def _give_each_copy_an_event(is_on: bool) -> None:
+def _follow_switch(is_on: bool) -> None:
     LEDGER.is_exact = is_on
+    if is_on and startups.has_any_started():
+        note_startup()
 
 
 EXPORTED_IN_FLIGHT = Rule(
@@ -38,7 +45,7 @@ EXPORTED_IN_FLIGHT = Rule(
     "early access is proven and reported.",
     remedy=SYNCHRONISE,
     strict=True,
-    on_switch=_give_each_copy_an_event,
+    on_switch=_follow_switch,
 )
 
 EXPORTED: Watchlist[list[weakref.ref[Any]]] = Watchlist()
@@ -92,8 +99,33 @@ def wait_before_array_is_written(accesses: list[Access]) -> None:
 
 # exported-in-flight
 
+_HAS_DEVICES = Flag()
+_early_aliases: list[weakref.ref[Tensor]] = []
+"""The tensors beneath the arrays that were made before any device started. Each lives as long as its array."""
 
-@on_access(EXPORTED_IN_FLIGHT, Kind.EXPORT, lambda *_: ALWAYS, operators=False)
+EXPORTED_IN_FLIGHT.notes(entry_points.NUMPY, by=partial(log_base, _early_aliases), when=~_HAS_DEVICES.when_set)
+
+
+@EXPORTED_IN_FLIGHT.before(*entry_points.DLPACK_EXPORTS, when=~_HAS_DEVICES.when_set)
+def note_early_capsule(tensor: Tensor, /, *_: Any, **__: Any) -> None:
+    if (storage := storage_of(tensor)) is not None and tensor.is_cpu:
+        _note_export(storage, None)
+
+
+@EXPORTED_IN_FLIGHT.before(*startups.STARTUPS)
+def note_startup(*_: Any, **__: Any) -> None:
+    _HAS_DEVICES.set(True)
+    while _early_aliases:
+        if (storage := storage_of(alias := _early_aliases.pop()())) is not None:
+            _note_export(storage, alias)
+
+
+def _note_export(storage: UntypedStorage, array: Any) -> None:
+    live = [each for each in EXPORTED.get(storage) or () if each() is not None]
+    EXPORTED.put(storage, live if array is None else [*live[:1], weakref.ref(array)])
+
+
+@on_access(EXPORTED_IN_FLIGHT, Kind.EXPORT, lambda *_: _HAS_DEVICES.when_set, operators=False)
 def wait_before_export(accesses: list[Access]) -> Followup:
     on_host = [access for access in accesses if access.storage.device.type == "cpu"]
     for access in on_host:
@@ -102,10 +134,7 @@ def wait_before_export(accesses: list[Access]) -> Followup:
 
     def note_array(array: Any) -> None:
         for access in on_host:
-            live = [each for each in EXPORTED.get(access.storage) or () if each() is not None]
-            EXPORTED.put(
-                access.storage, [*live[:1], weakref.ref(array)] if hasattr(array, "__array_interface__") else live
-            )
+            _note_export(access.storage, array if hasattr(array, "__array_interface__") else None)
 
     return Followup(after=note_array)
 
