@@ -27,9 +27,11 @@ def skip_what_torch_2_0_cannot_do(request):
     assigns = parameters.get("assign", "assign=True" in inspect.getsource(parameters.get("program", request.function)))
     if assigns and not cases.CAN_ASSIGN:
         pytest.skip("this torch cannot load by assignment")
-    if torch.__version__ < "2.1" and "torch._dynamo" in sys.modules:
-        if torch._dynamo.eval_frame.TorchPatcher.patch.cache_info().currsize:
-            pytest.skip("this torch's compiler has taken the profiler's range off each optimizer's step")
+    if torch.__version__ < "2.1" and parameters.get("program") in LOAD_AN_OPTIMIZER:
+        pytest.skip("this torch copies an optimizer's state as it loads it")
+    may_have_compiled = torch.__version__ < "2.1" and "torch._dynamo" in sys.modules
+    if may_have_compiled and torch._dynamo.eval_frame.TorchPatcher.patch.cache_info().currsize:
+        pytest.skip("this torch's compiler has taken the profiler's range off each optimizer's step")
 
 
 def mistake(rule, *, names, cause=None):
@@ -324,6 +326,9 @@ def state_is_copied_or_its_giver_retires():
     (heir := descent(model, momentum=0.9)).load_state_dict(old.state_dict())
     for optimizer in copied, heir, copied:
         fit(model, optimizer)
+
+
+LOAD_AN_OPTIMIZER = (optimizer_is_restored_after_a_search_for_the_rate, branch_of_a_run_takes_over_its_moments)
 
 
 @pytest.mark.parametrize(("program", "rule", "names", "cause"), MISTAKES)
