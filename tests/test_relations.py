@@ -122,10 +122,10 @@ def test_no_fault_hides_behind_an_earlier_pass(operator):
             concerned = (each for each in guards if handlers.concerns(each[1], schema))
             verdicts.append(any(would_object(*each, schema, arguments) for each in concerned))
             overload = getattr(getattr(torch.ops.aten, operator[len("aten::") :]), schema.overload or "default")
-            first = [arguments["self"]] if "self" in arguments else []  # torch 2.0 takes no keyword of that name
+            keywords = {each.name: arguments[each.name] for each in schema.parameters if each.is_keyword_only}
             try:
                 with routes.Stop():
-                    overload(*first, **{name: value for name, value in arguments.items() if name != "self"})
+                    overload(*(value for name, value in arguments.items() if name not in keywords), **keywords)
             except safetensorops.UnsafeOperationError:
                 continue
             except (routes.StoppedError, RuntimeError):
