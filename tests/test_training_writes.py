@@ -4,6 +4,7 @@ import itertools
 import random
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import safetensorops
+from safetensorops._runtime import engine
 from tests.cases.training import Samples, epochs
+from tests.isolation import isolated
 from tests.training import collector, found_in, rules_of
 
 
@@ -96,10 +99,17 @@ def test_mistake_is_found(rule, source):
     assert {finding.file for finding in findings} == {"program.py"}
 
 
+def initialise(call):
+    running(f"nn.init.{call}")()
+
+
 @pytest.mark.skipif(not (3, 11) <= sys.version_info < (3, 14), reason="references are counted otherwise")
 @pytest.mark.parametrize("call", ["zeros_(x[mask])", "constant_(x[[0]], 1)", "kaiming_uniform_(x[mask])"])
 def test_initialiser_is_given_a_copy(call):
-    assert set(rules_of(found_in(running(f"nn.init.{call}"), "lost-write"))) == {"lost-write"}
+    if reason := engine.why_inactive("lost-write"):
+        pytest.skip(reason)
+    # In a child, since a compilation that failed in an earlier test changes how references are counted.
+    assert set(rules_of(isolated(partial(initialise, call), {}).findings)) == {"lost-write"}
 
 
 @pytest.mark.parametrize("strict", [False, True])
