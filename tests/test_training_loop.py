@@ -291,6 +291,28 @@ def cached_state_dict_is_filled_from_a_checkpoint_and_loaded():
 
 
 @correct
+def cached_state_dict_has_more_tensors_than_the_history_holds():
+    model = nn.ParameterList(torch.ones(1) for _ in range(5000))
+    cached = model.state_dict()
+    sum(model).backward()
+    descent(model).step()
+    for value in cached.values():
+        value.copy_(torch.zeros(1))
+    model.load_state_dict(cached)
+
+
+@correct
+def cached_state_dict_is_edited_through_other_aliases():
+    for alias_of in (lambda value: value.data, torch.flatten, lambda value: value[:1]):
+        model = network()
+        cached = model.state_dict()
+        fit(model, descent(model))
+        for value in cached.values():
+            alias_of(value).zero_()
+        model.load_state_dict(cached)
+
+
+@correct
 def only_another_model_has_stepped():
     model, other = network(), network()
     state = model.state_dict()

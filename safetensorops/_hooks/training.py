@@ -120,7 +120,7 @@ class SnapshotEvents(NamedTuple):
     latest: Event | None
     """When that last happened to its storage."""
     edit: Event | None
-    """When its storage was last written through any such tensor."""
+    """The latest time at which its storage can have been written through any such tensor."""
     step: Event | None
     """The latest step on its storage that was an optimizer's first since some snapshot or edit."""
 
@@ -137,6 +137,11 @@ def snapshot_events(tensor: Tensor) -> SnapshotEvents:
 def is_snapshot(argument: Argument) -> Trigger:
     """`note_snapshot` has been shown this tensor."""
     return Trigger("is_snapshot", (argument,), reads_tensors=True)
+
+
+def may_alias_snapshot(argument: Argument) -> Trigger:
+    """It is no parameter, and `note_snapshot` has been shown a tensor on its storage."""
+    return Trigger("may_alias_snapshot", (argument,), reads_tensors=True)
 
 
 def follows_new_parameter(argument: Argument) -> Trigger:

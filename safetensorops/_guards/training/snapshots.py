@@ -15,7 +15,7 @@ from safetensorops._compat.tensors import base_of
 from safetensorops._findings import UnsafeOperationError, places
 from safetensorops._guards.training import steps
 from safetensorops._hooks import training
-from safetensorops._hooks.training import Event, called_from, is_snapshot, storage_key
+from safetensorops._hooks.training import Event, called_from, is_snapshot, may_alias_snapshot, storage_key
 from safetensorops._hooks.triggers import is_instance, may_overlap
 
 # A tensor that is detached while the guards are off may take the address of one that has a note.
@@ -30,7 +30,7 @@ SNAPSHOTS.notes(
 SNAPSHOTS.notes(
     *aten("copy_ mul_ zero_ fill_ masked_fill_ __setitem__"),
     by=training.note_edit,
-    when=is_snapshot("self"),
+    when=may_alias_snapshot("self"),
     native_selectors=(("self",),),
 )
 

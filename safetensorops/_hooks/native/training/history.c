@@ -61,6 +61,14 @@ bool is_snapshot(const Trigger *trigger, const Call *call)
     return operand != NULL && snapshot_of(operand) != NULL;
 }
 
+/* The tensor's own note may have lost its slot, and a view of a snapshot never had one. */
+bool may_alias_snapshot(const Trigger *trigger, const Call *call)
+{
+    PyObject *operand = history_latest_snapshot > snapshots_forgotten_until ? call_first(call, &trigger->first) : NULL;
+    return operand != NULL && !PyObject_TypeCheck(operand, layout.parameter_type)
+           && (find(latest_snapshots, storage_behind(operand)) != NULL || snapshot_of(operand) != NULL);
+}
+
 bool follows_new_parameter(const Trigger *trigger, const Call *call)
 {
     PyObject *operand = looks_left > 0 ? call_first(call, &trigger->first) : NULL;
@@ -153,8 +161,10 @@ static PyObject *parameter_event(PyObject *Py_UNUSED(module), PyObject *paramete
 static PyObject *snapshot_events(PyObject *Py_UNUSED(module), PyObject *tensor)
 {
     const StorageImpl *storage = storage_behind(tensor);
+    /* An edit clears a load, so one that has taken the slot stands in for any that it has displaced. */
+    const Event *edit = slot_in(latest_edits, storage);
     return Py_BuildValue("NNNN", describe(snapshot_of(tensor)), describe(find(latest_snapshots, storage)),
-                         describe(find(latest_edits, storage)), describe(find(latest_steps, storage)));
+                         describe(edit->time == 0 ? NULL : edit), describe(find(latest_steps, storage)));
 }
 
 static PyObject *tick(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
