@@ -229,6 +229,9 @@ def test_dataset_that_does_not(program):
 
 
 def test_datasets_that_are_used_once_stop_being_followed_until_one_comes_back():
+    if reason := engine.why_inactive("mutated-dataset"):
+        pytest.skip(reason)
+
     class Request(Samples):
         pass
 

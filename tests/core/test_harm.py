@@ -133,7 +133,8 @@ def interrupt(name, strict):
     signal.signal(signal.SIGUSR1, handler)
     run(-1)
     points = range(1, -left)
-    assert points or (name, strict) == ("arrays", False), "no Python of ours ran, so there is nothing to interrupt"
+    stays_in_c = name == "arrays" and (not strict or engine.why_inactive("borrowed-memory-pinned"))
+    assert points or stays_in_c, "no Python of ours ran, so there is nothing to interrupt"
     for point in choices.sample(points, min(len(points), 150)):
         raised = choices.choice(ERRORS)("from a handler")
         try:

@@ -82,8 +82,9 @@ def _lost_loan(storage: UntypedStorage | None, tensor: Tensor | None) -> lenders
     """The loan whose owner no longer holds what the tensor needs of the storage, or without a tensor all of it."""
     if storage is None or storages.is_resizable(storage) or layout.why_no_lenders():
         return None
-    loan, needed = lenders.loan_of(storage), storage.nbytes() if tensor is None else bytes_needed(tensor)
-    extent = None if loan is None or lenders.is_array(loan.owner) else lenders.present_extent(loan.owner)
+    if (loan := lenders.loan_of(storage)) is None or lenders.is_array(loan.owner):
+        return None
+    extent, needed = lenders.present_extent(loan.owner), storage.nbytes() if tensor is None else bytes_needed(tensor)
     if extent is None or not 0 < needed <= storage.nbytes():  # a storage that is too short is not its owner's fault
         return None
     first = (storage if tensor is None else tensor).data_ptr()
