@@ -34,6 +34,8 @@ def running(source):
 MISTAKES = {
     "lost-write": [
         "x[mask][0] = 1",
+        "x[mask][1:] = 1",
+        "x[mask][:len(y)] = 1",
         "x[[0, 2]][:, 1] += 1",
         "x[mask][0][1] = 1",
         "x[mask][:, 0].zero_()",

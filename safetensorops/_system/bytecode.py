@@ -14,7 +14,8 @@ _FILLERS = frozenset(("CACHE", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "PUSH_NULL
 _ATTRIBUTES = frozenset(("LOAD_METHOD", "LOAD_ATTR"))
 _VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _FAST_HALF = r"(LOAD|STORE)_FAST"
-_STORE_ITEM = "STORE_SUBSCR"
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
+_ITEM_OPCODES = [dis.opmap[name] for name in _ITEM_STORES if name in dis.opmap]
 
 PLAIN_CALL = "()"
 """It ends a list of names whose last one is called itself, as in `make().fill_(1)`."""
@@ -43,7 +44,7 @@ def drops_result(frame: FrameType) -> bool:
 
 def assigns_item(frame: FrameType) -> bool:
     """Whether it is running `a[i] = b`."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == _STORE_ITEM
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in _ITEM_STORES
 
 
 class _Step(NamedTuple):
@@ -112,7 +113,7 @@ def _names_along(steps: list[_Step], index: int | None) -> list[object]:
 def names_called(frame: FrameType) -> list[object]:
     """The names that lead to the running call, or to the container of the running assignment, the last one first."""
     steps, index = _position(frame)
-    if steps[index].opname == _STORE_ITEM:
+    if steps[index].opname in _ITEM_STORES:
         return _names_along(steps, _producer(steps, index, steps[index].depth + 2))
     return _names_along(steps, index)
 
@@ -174,7 +175,7 @@ class Exchange(NamedTuple):
 def exchange_in_progress(frame: FrameType) -> Exchange | None:
     """The one that the running assignment belongs to."""
     code = frame.f_code
-    if not assigns_item(frame) or code.co_code[::2].count(dis.opmap[_STORE_ITEM]) < 2:
+    if not assigns_item(frame) or sum(map(code.co_code[::2].count, _ITEM_OPCODES)) < 2:
         return None
     return next((each for each in _exchanges(code) if frame.f_lasti in each.offsets), None)
 
@@ -183,10 +184,10 @@ def exchange_in_progress(frame: FrameType) -> Exchange | None:
 def _exchanges(code: CodeType) -> list[Exchange]:
     steps, found = _steps(code), list[Exchange]()
     for index, step in enumerate(steps):
-        value = _producer(steps, index, step.depth + 1) if step.opname == _STORE_ITEM else None
+        value = _producer(steps, index, step.depth + 1) if step.opname in _ITEM_STORES else None
         if value is None:
             continue
-        if steps[value].opname == _STORE_ITEM and steps[value].depth > step.depth:
+        if steps[value].opname in _ITEM_STORES and steps[value].depth > step.depth:
             continues = bool(found) and found[-1].offsets[-1] == steps[value].offset
             earlier = found.pop().offsets if continues else (steps[value].offset,)
             found.append(Exchange((*earlier, step.offset), True))
@@ -199,7 +200,7 @@ def _store_since_kept(steps: list[_Step], store: int) -> int | None:
     """The assignment just before this one, if the statement before that has set the variable that this one stores."""
     depth = steps[store].depth
     first = _producer(steps, store, depth)
-    if first is None or steps[first].opname != _STORE_ITEM or not steps[first + 1].opname.startswith(_VARIABLES):
+    if first is None or steps[first].opname not in _ITEM_STORES or not steps[first + 1].opname.startswith(_VARIABLES):
         return None
     kept = _producer(steps, first, depth)
     return first if kept is not None and steps[kept].argument == steps[first + 1].argument else None
