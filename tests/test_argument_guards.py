@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._compat import dynamo
+from safetensorops._compat import dynamo, switches
 from safetensorops._operators import dispatcher
 from tests import simdev
 from tests.isolation import isolated
@@ -61,7 +61,7 @@ def test_ordinary_call_runs_no_check_the_second_time(name):
         finally:
             sys.setprofile(None)
     if dispatcher.KERNELS_STAY:  # from the strict tier of other tests, with the wrapper that pauses the compiler
-        modules -= {dispatcher.__name__, dynamo.__name__}
+        modules -= {dispatcher.__name__, dynamo.__name__, switches.__name__}
     assert modules and not {module for module in modules if module.startswith("safetensorops")}
 
 

@@ -15,6 +15,10 @@ from tests.cases.compiled import HAS_COMPILER, double_then_add, package, ramp, s
 from tests.core.support import needs_native
 
 pytestmark = [needs_native, pytest.mark.skipif(not HAS_COMPILER, reason="this torch compiles in another way")]
+MERGES_OVERLAPS_FIRST = torch.__version__ < "2.7"
+needs_overlaps = pytest.mark.skipif(
+    MERGES_OVERLAPS_FIRST, reason="torch merges overlapping arguments before we see them"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,8 @@ CALLS = {"separate": separate, "shift 2": lambda: windows(2), "shift 3": lambda:
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("traced", CALLS)
 def test_any_overlap_gives_eagers_result_after_any_other(traced, dynamic):
+    if traced != "separate" and MERGES_OVERLAPS_FIRST:
+        pytest.skip(needs_overlaps.kwargs["reason"])
     with guard() as found:
         step = compiled(double_then_add, dynamic=dynamic)
         step(*CALLS[traced]())
@@ -90,6 +96,7 @@ def test_overlap_is_refused_without_repairs_and_ignored_without_guards():
     assert not torch.equal(step(*windows(3)), double_then_add(*windows(3)))
 
 
+@needs_overlaps
 def test_overlap_that_cannot_matter_is_left_alone():
     with guard(strict=True) as found:
         update = compiled(lambda out, x: out.copy_(x * 2))
@@ -120,6 +127,7 @@ def test_comparison_leaves_no_trace(without_gc):
         assert run() == plain
 
 
+@needs_overlaps
 def test_strict_tier_refuses_a_wrong_first_call_each_time():
     with guard(strict=True):
         step = compiled(lambda whole, tail: (whole.mul_(3), tail[1])[1])

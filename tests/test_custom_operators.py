@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import re
+import typing
 import weakref
 
 import pytest
@@ -60,7 +61,7 @@ def test_finding_gives_a_schema_that_is_true(declared, kernel, true):
 
 def test_write_to_a_member_of_a_list_is_found_through_custom_op():
     @torch.library.custom_op(f"promises::{next(_names)}", mutates_args=())
-    def clear_last(tensors: list[torch.Tensor]) -> torch.Tensor:
+    def clear_last(tensors: typing.Sequence[torch.Tensor]) -> torch.Tensor:
         return tensors[-1].zero_() + 1
 
     (message,) = messages(lambda: clear_last([*two()]))

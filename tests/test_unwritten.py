@@ -271,6 +271,8 @@ def test_nothing_is_written_to_fresh_memory():
 @pytest.mark.parametrize("is_initialised", [False, True])
 def test_a_dtensor_is_initialised_from_cpp(is_initialised):
     pytest.importorskip("torch.distributed.device_mesh")
+    if is_initialised and torch.__version__ < "2.10":
+        pytest.skip("a DTensor dispatches in Python, where the hooks see that it copies unwritten memory")
     ending = isolated(partial(loading.distributed_weight, is_initialised), {})
     assert (ending.outcome, len(ending.findings), ending.bugs) == ("ok", 1 - is_initialised, ()), ending.detail
 

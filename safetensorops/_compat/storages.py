@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -30,6 +31,17 @@ def _objects_last() -> bool:
 
 OBJECTS_LAST = _objects_last()
 """Whether a storage keeps one Python object for its whole life, so that weak references to it work."""
+
+
+def _objects_are_held() -> bool:
+    with no_modes():
+        tensor = torch.empty(1, device="cpu")
+        return sys.getrefcount(tensor.untyped_storage()) > sys.getrefcount(object())
+
+
+OBJECTS_ARE_HELD = _objects_are_held()
+"""Whether it also counts as a reference to that object. Older releases revive the object instead, and if only a garbage
+cycle had it, as after `torch.save`, the collector has cleared its weak references by then."""
 
 
 def strong_reference(reference: StorageWeakRef) -> UntypedStorage | None:
@@ -73,6 +85,10 @@ def tensor_count(storage: UntypedStorage) -> int | None:
 
 def why_no_use_counts() -> str | None:
     return "this torch does not tell how many tensors share a storage" if _use_count is None else None
+
+
+def why_no_held_objects() -> str | None:
+    return None if OBJECTS_ARE_HELD else "weak references to a storage may end before it does on this torch"
 
 
 def why_no_lasting_objects() -> str | None:

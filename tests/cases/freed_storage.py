@@ -1,6 +1,7 @@
 """A storage that was freed, or left too short, under its tensors."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -97,6 +98,15 @@ def deep_copy():
 @refused("freed-storage")
 def pickling():
     assert len(pickle.dumps(freed())) > 4 * SOME
+
+
+@refused("freed-storage")
+def storage_object_was_in_a_garbage_cycle():
+    cycle = [(tensor := freed()).untyped_storage()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert len(pickle.dumps(tensor)) > 4 * SOME
 
 
 @refused("freed-storage")

@@ -16,6 +16,7 @@ from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import Operator
 from safetensorops._checking.rule import Rule, Tracker
 from safetensorops._checking.scripts import follow_into_scripts
+from safetensorops._compat import storages
 from safetensorops._compat.tensors import storage_of
 from safetensorops._guards.memory.reallocation import predicted_shapes
 from safetensorops._hooks.triggers import Trigger, nonempty, overruns, shrinks, watched
@@ -38,7 +39,7 @@ FREED_STORAGE = Rule(
     needs=(SHRINKING,),
 )
 
-SHRUNK: Watchlist[str | None] = Watchlist()
+SHRUNK: Watchlist[str | None] = Watchlist(objects_last=storages.OBJECTS_ARE_HELD)
 """Each storage that has ever shrunk, with the line at which it first did."""
 
 

@@ -47,7 +47,7 @@ FREED_STORAGE_DEEP = Rule(
     remedy=FREED_STORAGE.remedy,
     strict=True,
     needs=(SHRINKING,),
-    unsupported=storages.why_no_lasting_objects,
+    unsupported=storages.why_no_held_objects,  # a mark whose note is lost would never be lifted
     on_switch=_lift_all_marks,
 )
 
