@@ -488,5 +488,5 @@ def test_compiled_training_has_the_same_graphs_and_switching_recompiles_nothing(
         return len(graphs), sorted(reason.splitlines()[0] for reason in reasons), model.weight.tolist()
 
     plain = observe(None, None, None, None)
-    assert observe({}, None, {"strict": True}, {}) == plain
+    assert observe({}, None, {"strict": True}, {}) == plain, dict(dynamo.utils.counters["graph_break"])
     assert not safetensorops.findings()

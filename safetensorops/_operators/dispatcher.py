@@ -170,8 +170,8 @@ def _may_another_thread_dispatch() -> bool:
     # Before Python 3.12 a collection can start inside this call and let those threads run on, which ruins their frames.
     with garbage.collection_paused():
         frames = sys._current_frames()
-    own = threading.get_ident()
-    others = (frames[each.ident] for each in threading.enumerate() if each.ident != own and each.ident in frames)
+    del frames[threading.get_ident()]  # a frame that holds itself keeps its callers' tensors until a collection
+    others = (frames[each.ident] for each in threading.enumerate() if each.ident in frames)
     return not all(map(_is_waiting, others))
 
 

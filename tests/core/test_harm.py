@@ -347,3 +347,19 @@ def test_training_may_move_between_threads(strict):
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(step).result()
     assert not found and len(view) == 16
+
+
+def switch_beside_a_tensor():
+    def program():
+        tensor = torch.ones(1)
+        install(strict=True)
+        safetensorops.uninstall()
+        return weakref.ref(tensor)
+
+    program()  # the first imports may make cycles of their own
+    gc.disable()
+    assert program()() is None
+
+
+def test_switching_keeps_no_frame_of_its_caller():
+    assert (ending := isolated(switch_beside_a_tensor)).outcome == "ok", ending.detail
