@@ -131,7 +131,7 @@ def answer_proves_that_a_message_has_arrived(rank):
     return work.wait()
 
 
-@lookalike(*TRANSFERS)
+@lookalike(*TRANSFERS, needs=torch.__version__ >= "2.1")  # before that, a weak reference to a storage dangles
 @on_both_ranks
 def operands_are_released_with_their_handle(rank):
     gc.disable()
