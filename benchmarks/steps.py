@@ -5,6 +5,11 @@ import torch.nn.functional as F
 from torch import nn
 
 
+def one_convolution():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 2))
+    return model, torch.randn(1, 2, 8, 8), torch.randint(2, (1,))
+
+
 def cnn():
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)),
@@ -56,6 +61,7 @@ def step_of(make_model, make_optimizer=torch.optim.SGD, **options):
 def all_steps():
     rate = 1e-6  # so that thousands of steps on one batch never reach denormal numbers, which are slow
     return {
+        "Step of one convolution on one image": step_of(one_convolution, torch.optim.AdamW, lr=rate),
         "Step of a tiny CNN": step_of(cnn, lr=rate, momentum=0.9),
         "Step of a small transformer": step_of(transformer, torch.optim.AdamW, lr=rate),
         "Step under FSDP2": step_of(sharded_transformer, lr=rate),
