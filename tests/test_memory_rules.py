@@ -24,7 +24,7 @@ from tests.cases.autograd import (
 from tests.cases.freed_storage import HAS_MARKS
 from tests.isolation import isolated
 
-needs_marks = pytest.mark.skipif(not HAS_MARKS, reason="this torch cannot mark a storage")
+needs_marks = pytest.mark.skipif(not (HAS_MARKS and storages.OBJECTS_ARE_HELD), reason="no marks on this torch")
 
 
 def test_use_after_free_names_both_lines():

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetensorops._compat import layout, private, storage_flags
 from safetensorops._compat.switches import no_modes, no_modes_no_grad
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._system import raw_memory
 
-WeakReference = StorageWeakRef
 address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
 _new_with_weak_ptr = private.needed("torch.UntypedStorage._new_with_weak_ptr")
+_weak_ref = private.needed("torch.UntypedStorage._weak_ref")
+_free_weak_ref = private.needed("torch.UntypedStorage._free_weak_ref")
+_expired = private.needed("torch.UntypedStorage._expired")
 _use_count = private.optional("torch._C._storage_Use_Count")
 _lazy_clone = private.optional("torch._lazy_clone")
 
@@ -44,7 +46,20 @@ OBJECTS_ARE_HELD = _objects_are_held()
 cycle had it, as after `torch.save`, the collector has cleared its weak references by then."""
 
 
-def strong_reference(reference: StorageWeakRef) -> UntypedStorage | None:
+class WeakReference:
+    """Like torch's StorageWeakRef, but its finalizer runs no Python, which would swallow a Ctrl-C."""
+
+    __slots__ = ("__del__", "cdata")
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.cdata: int = _weak_ref(storage)
+        self.__del__ = partial(_free_weak_ref, self.cdata)
+
+    def expired(self) -> bool:
+        return bool(_expired(self.cdata))
+
+
+def strong_reference(reference: WeakReference) -> UntypedStorage | None:
     return _new_with_weak_ptr(reference.cdata)  # type: ignore[no-any-return]
 
 

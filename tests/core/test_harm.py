@@ -187,10 +187,22 @@ def interrupt_by_timer():
 
 
 @needs_native
-@pytest.mark.skipif(not storages.OBJECTS_LAST, reason="torch's weak reference has a __del__, which swallows errors")
 def test_real_timer_is_never_lost():
     ending = isolated(interrupt_by_timer)
     assert (ending.outcome, ending.bugs) == ("ok", ()), ending.detail
+
+
+@pytest.mark.core
+def test_weak_reference_to_a_storage_ends_without_python():
+    tensor, frames = torch.ones(4), []
+    reference = storages.WeakReference(tensor.untyped_storage())
+    assert not reference.expired() and storages.strong_reference(reference).data_ptr() == tensor.data_ptr()
+    del tensor
+    assert reference.expired()
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    del reference
+    sys.setprofile(None)
+    assert frames == []
 
 
 # Other people's code
