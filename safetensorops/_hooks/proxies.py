@@ -54,9 +54,11 @@ class _Function(_FunctionWrapper):  # type: ignore[misc]
 
     @dynamo.skipped
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        # As a function does, and cloudpickle copies the code of one that is not the same object on each look-up.
-        is_plain = instance is None and isinstance(self.__wrapped__, types.FunctionType)
-        return self if is_plain else super().__get__(instance, owner)
+        if not isinstance(self.__wrapped__, types.FunctionType):
+            return super().__get__(instance, owner)
+        # As a function does. Cloudpickle copies the code of one that is not the same object on each look-up, and the
+        # compiler traces no other kind of bound method.
+        return self if instance is None else types.MethodType(self, instance)
 
 
 class _Alias(_Function):

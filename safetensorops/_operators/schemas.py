@@ -28,6 +28,9 @@ class Role(Enum):
     MUTATED = auto()
     """Change its data or its geometry."""
 
+    # Enum's own is Python, and a set on 3.14 replaces a TypeError that a signal handler raises in it.
+    __hash__ = object.__hash__
+
 
 class Parameter(NamedTuple):
     name: str
