@@ -108,7 +108,7 @@ def test_users_stack_overflow_is_not_taken_for_a_bug(caplog):
     with pytest.raises(RecursionError):
         descend()
     assert torch.empty(0).resize_(2).numel() == 2
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]  # the fallback warns, once
 
 
 def test_rule_whose_api_is_missing_turns_itself_off_and_says_so(caplog):
