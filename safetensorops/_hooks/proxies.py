@@ -48,15 +48,19 @@ class _Function(_FunctionWrapper):  # type: ignore[misc]
 
     __bound_function_wrapper__ = _BoundMethod
     __copy__ = __deepcopy__ = None
+    # At exit, a finalizer may call a hooked method after this module's globals are gone.
+    _function_type, _method_type = types.FunctionType, types.MethodType
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return pkgutil.resolve_name, (self._self_path,)
 
     @dynamo.skipped
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        # As a function does, and cloudpickle copies the code of one that is not the same object on each look-up.
-        is_plain = instance is None and isinstance(self.__wrapped__, types.FunctionType)
-        return self if is_plain else super().__get__(instance, owner)
+        if not isinstance(self.__wrapped__, self._function_type):
+            return super().__get__(instance, owner)
+        # As a function does. Cloudpickle copies the code of one that is not the same object on each look-up, and the
+        # compiler traces no other kind of bound method.
+        return self if instance is None else self._method_type(self, instance)
 
 
 class _Alias(_Function):

@@ -205,6 +205,14 @@ def test_weak_reference_to_a_storage_ends_without_python():
     assert frames == []
 
 
+@needs_native
+def test_hooked_python_method_binds_as_a_plain_one():
+    layer = nn.Linear(2, 2)
+    install(strict=True)
+    assert type(layer.load_state_dict) is type(layer.forward)
+    assert not layer.load_state_dict(layer.state_dict()).missing_keys
+
+
 # Other people's code
 
 
