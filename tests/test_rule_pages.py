@@ -11,8 +11,10 @@ from safetensorops import _hooks
 from safetensorops._runtime import engine
 from tests import rule_pages
 from tests.cases import all_cases
+from tests.compiler_watch import COMPLAINT, no_frame_of_ours_compiled
 from tests.isolation import ROOT, isolated
 from tests.ranks import on_two_ranks
+from tests.release import IS_THE_TESTED_RELEASE
 
 PAGES = ROOT / "docs" / "rules"
 by_rule = pytest.mark.parametrize("name", rule_pages.RULES)
@@ -47,12 +49,17 @@ def on_rank(program, rank):
     program(rank)
 
 
-def run_in_own_tier(name, heading):
+def runnable_example(name, heading):
     source, needs_device = example(name, heading)
     if reason := engine.why_inactive(name):
         pytest.skip(reason)
     if needs_device or not _hooks.backend().is_native:
         pytest.skip("it runs on the simulated device" if needs_device else "it needs the native core")
+    return source
+
+
+def run_in_own_tier(name, heading):
+    source = runnable_example(name, heading)
     ending = isolated(partial(run_example, source), {"strict": engine.RULES[name].strict or heading == "Right"})
     has_torch_raised = torch.__version__ < "2.13" and ending.outcome == "raised" and not ending.findings
     if has_torch_raised and (heading == "Wrong" or isolated(partial(run_example, source)).outcome == "raised"):
@@ -100,3 +107,12 @@ def test_wrong_example_is_found(name):
 def test_right_example_is_left_alone(name):
     ending = run_in_own_tier(name, "Right")
     assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
+
+
+@pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="the compiler's protocol differs between releases")
+@pytest.mark.parametrize("heading", ["Wrong", "Right"])
+@by_example
+def test_example_between_graphs_hands_the_compiler_no_frame_of_ours(name, heading):
+    program = partial(run_example, runnable_example(name, heading))
+    ending = isolated(program, {"strict": True}, around=no_frame_of_ours_compiled)
+    assert ending.outcome not in {"crash", "hang"} and COMPLAINT not in ending.detail, ending.detail

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from safetensorops import _hooks
 from safetensorops._compat import dynamo
 from safetensorops._compat.private import MissingApiError
 from safetensorops._compat.switches import torch_function_disabled
@@ -17,6 +16,7 @@ from safetensorops._findings import UnsafeOperationError
 from safetensorops._findings.context import policy_of
 from safetensorops._findings.interruptions import is_interruption
 from safetensorops._findings.reporting import logger
+from safetensorops._hooks import after_check
 
 bugs: dict[str, str] = {}
 """The first internal error of each rule. The tests fail unless this stays empty."""
@@ -54,16 +54,6 @@ def contain_raw(rule: str, check: Callable[..., Any], *, even_if_off: bool = Fal
                 _absorb(rule, error)
 
     return dynamo.skipped_with_callees(run_raw)
-
-
-def after_check(action: Callable[[], object]) -> None:
-    """Run other people's code, such as log handlers, once the check has ended."""
-    _hooks.after_check(partial(_run_uncompiled, action))
-
-
-@dynamo.skipped_with_callees
-def _run_uncompiled(action: Callable[[], object]) -> None:
-    action()
 
 
 def _absorb(rule: str, error: Exception) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from typing_extensions import Unpack
 
 from safetensorops import _hooks
-from safetensorops._checking.containment import after_check, contain
+from safetensorops._checking.containment import contain
 from safetensorops._checking.guards import (
     Check,
     CheckOptions,
@@ -222,7 +222,7 @@ class Rule(GuardSet):
             remedy or self.remedy,
             cause=cause,
             error=error,
-            after_check=after_check,
+            after_check=_hooks.after_check,
             repaired=repaired,
         )
         self.count_as_told(is_repair=repaired)

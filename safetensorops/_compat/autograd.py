@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._compat import private
+from safetensorops._compat import dynamo, private
 from safetensorops._compat.switches import no_modes_with_grad
 from safetensorops._findings.interruptions import is_interruption, tolerating
 from safetensorops._system import frames
@@ -164,8 +164,8 @@ def after_nodes(
 ) -> None:
     """As `before_nodes`, but call `check(node, gradients)` with what each node has computed."""
     nodes = () if _is_backward_compiled() else nodes
-    hooks = (node.register_hook(lambda gradients, _: check(current_node(), gradients)) for node in nodes)
-    _removed_on_exit(on_call_exit).extend(hooks)
+    hook = dynamo.skipped(lambda gradients, _: check(current_node(), gradients))
+    _removed_on_exit(on_call_exit).extend(node.register_hook(hook) for node in nodes)
 
 
 def before_nodes(
@@ -173,7 +173,8 @@ def before_nodes(
 ) -> None:
     """Call `check(node)` as backward reaches each node, until what is given to `on_call_exit` is called."""
     nodes = () if _is_backward_compiled() else nodes
-    _removed_on_exit(on_call_exit).extend(node.register_prehook(lambda _: check(current_node())) for node in nodes)
+    hook = dynamo.skipped(lambda _: check(current_node()))
+    _removed_on_exit(on_call_exit).extend(node.register_prehook(hook) for node in nodes)
 
 
 def bump_versions(tensors: list[Tensor]) -> None:

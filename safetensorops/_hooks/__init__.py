@@ -79,7 +79,13 @@ on_import: list[Callable[[], None]] = []
 @cache
 def await_import(module: str) -> None:
     if module not in sys.modules:
-        wrapt.register_post_import_hook(lambda _: [listener() for listener in on_import], module)
+        wrapt.register_post_import_hook(_tell_of_import, module)
+
+
+@dynamo.skipped_with_callees
+def _tell_of_import(_: object) -> None:
+    for listener in on_import:
+        listener()
 
 
 _active: list[Plan | None] = [None]  # kept alive for its native half

@@ -6,11 +6,12 @@ import importlib
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import CodeType
 from typing import Any
 
 from safetensorops._compat import dynamo, switches
-from safetensorops._findings import places
+from safetensorops._findings import interruptions, places
 
 native: Any = None
 import_problem: str | None = None
@@ -85,23 +86,41 @@ operation_checked: Callable[[], str | None] = from_core("operation_checked", _op
 call_as: Callable[..., Any] = from_core("call_as", _call_as)
 """`call_as(operation, function, *args)` runs a function as a handler: no hook fires inside it."""
 
-after_check: Callable[[Action], object] = from_core("after_check", _after_check)
-"""Call this once the handler has returned, and torch and the hooks are again as the program has them."""
+_defer_until_check_ends = from_core("after_check", _after_check)
+_defer_until_call_ends = from_core("on_call_exit", lambda action: False)
 
-on_call_exit: Callable[[Action], bool] = from_core("on_call_exit", lambda action: False)
-"""Call this when the handler's call has ended, however it ends. False unless a native hook has made the call.
 
-It undoes a check's change to torch's state even if a signal handler raises: register it first, and make it idempotent.
-"""
+@dynamo.skipped_with_callees
+def _run_uncompiled(action: Action) -> None:
+    action()
+
+
+def after_check(action: Action) -> None:
+    """Call this once the handler has returned, and torch and the hooks are again as the program has them.
+
+    That is the time for other people's code, such as log handlers.
+    """
+    _defer_until_check_ends(partial(_run_uncompiled, action))
+
+
+def on_call_exit(action: Action) -> bool:
+    """Call this when the handler's call has ended, however it ends. False unless a native hook has made the call.
+
+    It undoes a check's change to torch's state even if a signal handler raises: register it first, and make it
+    idempotent. An action that runs no Python cannot be cut short at all, and so is left bare.
+    """
+    is_python = interruptions.function_of(action) is not None
+    return bool(_defer_until_call_ends(partial(_run_uncompiled, action) if is_python else action))
+
 
 now: Callable[[], CodeLocation] = from_core("now", _now)
 """Where the user's code is."""
 
 origin: Callable[[Any], CodeLocation] = from_core("origin", lambda storage: (None, 0))
-note_origin: Callable[[Any], None] = from_core("note_origin", lambda tensor: None)
+note_origin: Callable[[Any], None] = from_core("note_origin")
 """As a RESULT handler, it notes where a tensor was made. About the last thousand notes are kept."""
 
-log_base: Callable[[list[Any], Any], None] = from_core("log_base", lambda log, array: None)
+log_base: Callable[[list[Any], Any], None] = from_core("log_base")
 """`log_base(log, array)` appends a weak reference to the tensor beneath an array, and clears out dead ones."""
 
 AddressSet: Callable[[], Any] = from_core("AddressSet", _AddressSet)

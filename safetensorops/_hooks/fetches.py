@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from safetensorops._compat import dynamo
@@ -33,21 +34,25 @@ def listen(
     )
     reference, original = weakref.ref(fetcher), type(fetcher).fetch
 
-    def fetch(indices: Any) -> Any:
-        self: Any = reference()
+    @dynamo.skipped_with_callees
+    def is_wanted(self: Any, indices: Any) -> bool:
         if listener.is_done:
             vars(self).pop("fetch", None)
-        if listener.is_done or not listener.wants(indices):
+        return not listener.is_done and listener.wants(indices)
+
+    @dynamo.skipped
+    def show_and_collate(collate: Callable[[Any], Any], samples: Any) -> Any:
+        before_collation(samples)
+        return collate(samples)
+
+    def fetch(indices: Any) -> Any:
+        self: Any = reference()
+        if not is_wanted(self, indices):
             return original(self, indices)
         collate = self.collate_fn
-
-        def show_and_collate(samples: Any) -> Any:
-            before_collation(samples)
-            return collate(samples)
-
         before_fetch(indices)
         try:
-            self.collate_fn = dynamo.skipped(show_and_collate)
+            self.collate_fn = partial(show_and_collate, collate)
             batch = original(self, indices)
         finally:
             self.collate_fn = collate

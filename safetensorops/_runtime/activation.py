@@ -68,9 +68,7 @@ def install(
 @dynamo.skipped
 def uninstall() -> None:
     """Undo `install()`. Open `guard` scopes stay guarded."""
-    global _has_read_project
-    _has_read_project = False
-    job.withdraw()
+    _forget_project()
     if _installed is not None:
         _set_installed(None)
 
@@ -82,7 +80,7 @@ def reinstall() -> None:
     _set_installed(_installed or _INHERITED)
 
 
-@dynamo.skipped
+@dynamo.skipped_with_callees
 def rules_changed() -> None:
     """Apply `install()` and the open scopes to the engine's rules afresh, as after a third party has added one."""
     if not _engine.cache_info().currsize:
@@ -122,6 +120,13 @@ def load_project() -> Project:
     plugins.load(found)
     found.check_rule_names(tiers)
     return found
+
+
+@dynamo.skipped_with_callees
+def _forget_project() -> None:
+    global _has_read_project
+    _has_read_project = False
+    job.withdraw()
 
 
 @dynamo.skipped_with_callees

@@ -149,7 +149,7 @@ def _unless_it_fails(path: str, work: Callable[[], object]) -> None:
         if is_interruption(error) or isinstance(error, RecursionError):
             raise
         containment.bugs.setdefault(path, repr(error))
-        containment.after_check(partial(logger.error, "%s cannot be guarded; please report this", path, exc_info=error))
+        _hooks.after_check(partial(logger.error, "%s cannot be guarded; please report this", path, exc_info=error))
 
 
 def _tell_if_unfit(rule: GuardSet, guard: Guard, operator: str) -> None:
@@ -161,9 +161,7 @@ def _tell_if_unfit(rule: GuardSet, guard: Guard, operator: str) -> None:
     except handlers.UnfitCheckError as error:
         if rule.name not in containment.bugs:
             containment.bugs[rule.name] = str(error)
-            containment.after_check(
-                partial(logger.error, "a precondition of %s is not applied: %s", rule.name, str(error))
-            )
+            _hooks.after_check(partial(logger.error, "a precondition of %s is not applied: %s", rule.name, str(error)))
 
 
 @dynamo.skipped_with_callees

@@ -1,6 +1,5 @@
 """torch.compile makes the same graphs with the guards as without, and never compiles a frame of ours."""
 
-import os
 from typing import NamedTuple
 
 import pytest
@@ -9,12 +8,11 @@ from torch import nn
 
 import safetensorops
 from safetensorops import guard
+from tests.compiler_watch import OUR_FILES
 from tests.isolation import script
 
 dynamo = pytest.importorskip("torch._dynamo")
 pytestmark = pytest.mark.skipif(not hasattr(torch, "compiler"), reason="this torch predates torch.compiler")
-
-OUR_FILES = os.path.dirname(safetensorops.__file__) + os.sep
 
 
 class Compilation(NamedTuple):
@@ -110,8 +108,28 @@ def test_a_decorator_changes_nothing(arrange, function, fullgraph):
     assert under(guard) == under(unguarded)
 
 
+def shrunk_before_backward(x):
+    spare, weight = torch.ones(8), torch.ones(4, requires_grad=True)
+    dynamo.graph_break()
+    spare.untyped_storage().resize_(4)
+    (x * weight).sum().backward()
+    spare.untyped_storage().resize_(32)
+    return weight.grad
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, gradient: gradient * 2)
+
+
+def backward_through_python(x):
+    weight = torch.ones(4, requires_grad=True)
+    torch.compiler.disable(Doubled.apply)(x * weight).sum().backward()
+    return weight.grad
+
+
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("function", [whole, broken])
+@pytest.mark.parametrize("function", [whole, broken, shrunk_before_backward, backward_through_python])
 def test_install_changes_nothing(function, strict):
     plain = observe(lambda compile: compile(function), "aot_eager")
     safetensorops.install("log", strict=strict)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetensorops._checking.containment import after_check
 from safetensorops._checking.guards import EVERY_OPERATOR, Order, aten
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Instead, Rule
 from safetensorops._compat.switches import torch_function_disabled
 from safetensorops._compat.tensors import is_channels_last, is_dispatch_mode_on
 from safetensorops._guards.memory.reallocation import predicted_shapes
+from safetensorops._hooks import after_check
 from safetensorops._hooks.triggers import OUT, READ, given, not_contiguous
 from safetensorops._memory import sharing
 from safetensorops._memory.geometry import is_in_memory
