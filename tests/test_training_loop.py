@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrizations, prune
 
 import safetensorops
@@ -235,7 +235,6 @@ def slices_of_one_buffer_are_loaded_twice():
 
 REBUILT = {
     "copy": copy.copy,
-    "data": lambda state: {name: value.data for name, value in state.items()},
     "views": lambda state: {name: value.view_as(value) for name, value in state.items()},
     "float": lambda state: {name: value.detach().float().contiguous() for name, value in state.items()},
 }
@@ -257,6 +256,65 @@ def test_snapshot_however_it_was_rebuilt(rebuild, assign):
 
     (finding,) = found_in(program, "aliased-snapshot")
     assert (finding.rule, finding.count, finding.cause) == ("aliased-snapshot", 1, line_with(program, "best ="))
+
+
+ALIASES = {
+    "detach": Tensor.detach,
+    "data": lambda value: value.data,
+    "clamped data": lambda value: value.data.clamp_(-1, 1),
+    "detached data": lambda value: value.data.detach(),
+    "view": lambda value: value[:],
+    "detached view": lambda value: value[:].detach(),
+    "parameter": lambda value: nn.Parameter(value, requires_grad=False),
+}
+
+
+@pytest.mark.parametrize("layers", [2, 200])
+@pytest.mark.parametrize("source", [nn.Module.named_parameters, lambda model: model.state_dict().items()])
+@pytest.mark.parametrize("alias_of", ALIASES.values(), ids=ALIASES)
+def test_aliases_that_are_taken_after_the_step_are_no_snapshot(alias_of, source, layers):
+    def program():
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        optimizer = descent(model)
+        for _ in range(8):
+            model.state_dict()  # its tensors die, and leave their addresses to later ones
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            model.load_state_dict({name: alias_of(value) for name, value in source(model)})
+
+    assert not found_in(program, "aliased-snapshot")
+
+
+@mistake("aliased-snapshot", names="0", cause="best =")
+def snapshot_of_weights_whose_version_never_moves():
+    model = nn.ParameterList([torch.ones(2)])
+    best = model.state_dict()
+    model[0].grad = torch.ones(2)
+    ThroughData(model.parameters(), {}).step()
+    model.load_state_dict(best)
+
+
+class ThroughData(torch.optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad)
+
+
+@mistake("aliased-snapshot", names="0.weight", cause="best =")
+def snapshot_is_detached_again_as_it_is_loaded():
+    model = network()
+    best = model.state_dict()
+    fit(model, descent(model))
+    model.load_state_dict({name: value.detach() for name, value in best.items()})
+
+
+@mistake("aliased-snapshot", names="0.weight", cause="best =")
+def snapshot_is_put_together_on_two_lines():
+    model = network()
+    best = model.state_dict()
+    best["0.bias"] = model[0].bias.detach()
+    fit(model, descent(model))
+    model.load_state_dict(best)
 
 
 @mistake("aliased-snapshot", names="0.weight", cause="best =")

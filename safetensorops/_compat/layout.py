@@ -65,6 +65,7 @@ def offsets() -> dict[str, int]:
         found["integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _INTEGERS)
         found["signed_integers"] = sum(1 << _dtype_index(dtype, found["dtype"]) for dtype in _SIGNED_INTEGERS)
     with no_modes_with_grad():
+        found["version_counter"] = _version_counter(found["autograd_meta"], found["ndim"])
         return found | _in_autograd_meta(found["autograd_meta"])
 
 
@@ -128,6 +129,23 @@ def _in_storage(storage: torch.UntypedStorage) -> dict[str, int]:
             lambda at: [raw_memory.read(each._cdata + at, 2) for each in (storage, meta)] == _CPU_AND_META,
         ),
     }
+
+
+def _version_counter(start: int, stop: int) -> int:
+    tensor = torch.zeros(1, device="cpu")
+    aliases = tensor, tensor.detach(), tensor.data
+
+    def is_shared_by_detach_alone(at: int) -> bool:
+        own, detached, data = (word_at(each._cdata + at) for each in aliases)
+        return own == detached != data
+
+    return _search("the version counter", start, stop, is_shared_by_detach_alone)
+
+
+def share_version(one: Tensor, other: Tensor) -> bool:
+    """As a tensor does with its views and with what is detached from it, but not with its `.data`."""
+    at = offsets()["version_counter"]
+    return word_at(one._cdata + at) == word_at(other._cdata + at) != 0
 
 
 def _in_autograd_meta(at: int) -> dict[str, int]:

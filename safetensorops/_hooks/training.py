@@ -134,11 +134,6 @@ def snapshot_events(tensor: Tensor) -> SnapshotEvents:
     return SnapshotEvents(*(found and Event(*found) for found in native.snapshot_events(tensor)))
 
 
-def is_snapshot(argument: Argument) -> Trigger:
-    """`note_snapshot` has been shown this tensor."""
-    return Trigger("is_snapshot", (argument,), reads_tensors=True)
-
-
 def may_alias_snapshot(argument: Argument) -> Trigger:
     """It is no parameter, and `note_snapshot` has been shown a tensor on its storage."""
     return Trigger("may_alias_snapshot", (argument,), reads_tensors=True)
@@ -158,7 +153,7 @@ note_parameter = from_core("note_parameter")
 """For `Rule.notes`: the result is a new parameter. This is news."""
 
 note_snapshot = from_core("note_snapshot")
-"""(source): the result is an alias of this parameter, or of this earlier snapshot."""
+"""(source): the result is an alias of this parameter, or of this other alias. It dates from when the latter does."""
 
 note_edit = from_core("note_edit")
 """(target): this snapshot has been written."""

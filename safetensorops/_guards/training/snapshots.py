@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from safetensorops import _hooks
+from safetensorops._checking import causes
 from safetensorops._checking.guards import aten
 from safetensorops._checking.rule import Followup, Rule, Tracker
-from safetensorops._compat import loop
+from safetensorops._compat import layout, loop
 from safetensorops._compat.tensors import base_of
 from safetensorops._findings import UnsafeOperationError, places
 from safetensorops._guards.training import steps
 from safetensorops._hooks import training
-from safetensorops._hooks.training import Event, called_from, is_snapshot, may_alias_snapshot, storage_key
+from safetensorops._hooks.training import Event, called_from, may_alias_snapshot, storage_key
 from safetensorops._hooks.triggers import is_instance, may_overlap
 
 # A tensor that is detached while the guards are off may take the address of one that has a note.
@@ -24,7 +25,7 @@ SNAPSHOTS = Tracker("snapshots", on_switch=lambda _: training.forget_snapshots()
 SNAPSHOTS.notes(
     *aten("detach"),
     by=training.note_snapshot,
-    when=is_instance("self", nn.Parameter) | is_snapshot("self"),
+    when=is_instance("self", nn.Parameter) | may_alias_snapshot("self"),
     native_selectors=(("self",),),
 )
 SNAPSHOTS.notes(
@@ -47,17 +48,18 @@ ALIASED_SNAPSHOT = Rule(
 
 
 def _taking_of(snapshot: Tensor, parameter: Tensor) -> Event | None:
-    """When an alias of a parameter was taken from it. If that is not known, the latest time that it can have been."""
+    """When an alias of a parameter was detached from it, if that is known."""
     root = snapshot if (base := base_of(snapshot)) is None else base
     events = training.snapshot_events(root)
-    # What `.data` returns may have taken the address of an older snapshot, but has a version of its own.
-    is_detached = 0 < loop.version_of(root) == loop.version_of(parameter)
-    return events.own if events.own and is_detached else events.latest
+    # An alias that came about unnoted may have the address, and so the note, of a dead snapshot: a parameter, a view
+    # as another dtype, what `.data` returns, or what was detached from a view while the storage had no note.
+    is_alike = not isinstance(root, nn.Parameter) and root.dtype == parameter.dtype
+    return events.own if is_alike and layout.share_version(root, parameter) and events.latest else None
 
 
 class _Latest(threading.local):
     told: tuple[str | None, int] | None = None
-    """The cause and the step of the latest finding, so that a load makes one and not one for each tensor."""
+    """The place and the step of the latest finding, so that a load makes one and not one for each tensor."""
     is_loading = False
     refusal: UnsafeOperationError | None = None
 
@@ -85,16 +87,16 @@ def _check_load(snapshot: Any) -> None:
     _, _, edit, step = training.snapshot_events(snapshot)
     if step is None or step.time < max(taking.time, edit.time if edit else 0):
         return
-    cause = places.format_location(*taking.location)
-    if (cause, step.time) == _latest.told or _latest.refusal is not None:
+    if (occasion := (causes.here(), step.time)) == _latest.told or _latest.refusal is not None:
         return
+    cause = places.format_location(*taking.location)
     message = f"the value for {load.key} is the parameter's own memory, which steps have changed since it was taken"
     try:
         _hooks.call_as(_LOAD, lambda: ALIASED_SNAPSHOT.flag(message, cause=cause))
     except UnsafeOperationError as refusal:
         _latest.refusal = refusal if _latest.is_loading else None
         raise
-    _latest.told = cause, step.time
+    _latest.told = occasion
 
 
 LOAD_REFUSALS = Tracker("load-refusals")

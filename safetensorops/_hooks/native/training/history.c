@@ -48,17 +48,13 @@ static void put(Event *table, const void *key, Event event)
     Py_XDECREF(former);
 }
 
+/* A view may have the address of a dead snapshot. Unlike what is detached, it has autograd's metadata. */
 static const Event *snapshot_of(PyObject *object)
 {
     const TensorImpl *tensor = strided_tensor(object);
     const Event *event = find(snapshots, tensor);
-    return event != NULL && event->storage == tensor_storage(tensor) ? event : NULL;
-}
-
-bool is_snapshot(const Trigger *trigger, const Call *call)
-{
-    PyObject *operand = history_latest_snapshot > snapshots_forgotten_until ? call_first(call, &trigger->first) : NULL;
-    return operand != NULL && snapshot_of(operand) != NULL;
+    bool is_alike = event != NULL && event->storage == tensor_storage(tensor);
+    return is_alike && FIELD(void *, tensor, layout.autograd_meta) == NULL ? event : NULL;
 }
 
 /* The tensor's own note may have lost its slot, and a view of a snapshot never had one. */

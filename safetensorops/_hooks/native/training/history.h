@@ -13,7 +13,6 @@ extern uint64_t history_latest_news;
 extern uint64_t history_latest_snapshot;
 void history_note_stepped(PyObject *parameter);
 
-bool is_snapshot(const Trigger *trigger, const Call *call);
 bool may_alias_snapshot(const Trigger *trigger, const Call *call);
 bool follows_new_parameter(const Trigger *trigger, const Call *call);
 

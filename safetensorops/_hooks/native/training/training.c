@@ -14,7 +14,6 @@ const TriggerKind training_triggers[] = {
     {"temporary_base", temporary_base, NO_SUBJECT, HAS_SHARED_MEMORY},
     {"initialises_temporary", initialises_temporary, SUBJECT_ANY},
     {"shares_storage", shares_storage, SUBJECT_ANY, IS_OBJECT},
-    {"is_snapshot", is_snapshot, NO_SUBJECT, IS_OBJECT},
     {"may_alias_snapshot", may_alias_snapshot, NO_SUBJECT, IS_OBJECT},
     {"follows_new_parameter", follows_new_parameter, NO_SUBJECT},
     {"unless_new_among", unless_new_among, SUBJECT_ANY},
