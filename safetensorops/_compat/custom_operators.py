@@ -47,10 +47,6 @@ def overload_of(operator: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
-def version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
 def results_of(overload: Any, result: Any) -> list[tuple[int, Tensor]]:
     """Each tensor that a call has returned, after its position in the schema."""
     results = result if len(overload._schema.returns) > 1 else [result]

@@ -121,11 +121,6 @@ def typed_constructors() -> tuple[type, ...]:
     return tuple(each for each in private.optional("torch._tensor_classes", ()) if not getattr(each, "is_sparse", True))
 
 
-def version_of(tensor: Tensor) -> int:
-    """0 for an inference tensor, which has none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def use_count(tensor: Tensor) -> int:
     """How many owners it has in C++, its Python object among them. 0 if this torch does not tell."""
     return tensor._use_count() if hasattr(tensor, "_use_count") else 0

@@ -60,6 +60,11 @@ def storage_of(value: Any) -> UntypedStorage | None:
     return None
 
 
+def version_of(tensor: Tensor) -> int:
+    """0 for an inference tensor, which has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is contiguous in some order of its dimensions."""
     expected = 1

@@ -14,10 +14,9 @@ from safetensorops._checking.guards import Order
 from safetensorops._checking.rule import Rule
 from safetensorops._checking.scanning import can_scan, first
 from safetensorops._compat import aot, autograd
-from safetensorops._compat.custom_operators import version_of
 from safetensorops._compat.rehearsal import Rehearsal, rehearse
 from safetensorops._compat.switches import no_modes_no_grad
-from safetensorops._compat.tensors import is_dispatch_mode_on, storage_of
+from safetensorops._compat.tensors import is_dispatch_mode_on, storage_of, version_of
 from safetensorops._findings.interruptions import tolerating
 from safetensorops._guards.compiled.compilations import COMPILATIONS, Compiled, Graph, around_graphs
 from safetensorops._memory.regions import Region

@@ -14,9 +14,9 @@ from safetensorops._checking.relations import by_relations
 from safetensorops._checking.rule import Followup, Rule
 from safetensorops._checking.scanning import can_scan_on_host
 from safetensorops._compat import custom_operators
-from safetensorops._compat.custom_operators import results_of, true_schema, version_of
+from safetensorops._compat.custom_operators import results_of, true_schema
 from safetensorops._compat.switches import no_modes_no_grad
-from safetensorops._compat.tensors import is_real, storage_of
+from safetensorops._compat.tensors import is_real, storage_of, version_of
 from safetensorops._findings import context
 from safetensorops._guards.compiled.compilations import COMPILATIONS, Compiled, Graph, around_graphs, before_first_call
 from safetensorops._hooks.training import storage_key

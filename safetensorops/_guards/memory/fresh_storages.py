@@ -20,9 +20,8 @@ from safetensorops._checking import causes
 from safetensorops._checking.access import on_access
 from safetensorops._checking.guards import EVERY_OPERATOR, aten
 from safetensorops._checking.rule import Followup, Tracker
-from safetensorops._compat.loop import version_of
 from safetensorops._compat.switches import torch_function_disabled
-from safetensorops._compat.tensors import storage_of
+from safetensorops._compat.tensors import storage_of, version_of
 from safetensorops._findings import places
 from safetensorops._hooks import AddressSet, training
 from safetensorops._hooks.triggers import WRITTEN, has_no_memory, nonempty, watched

@@ -12,9 +12,8 @@ from safetensorops._checking import causes
 from safetensorops._checking.guards import EVERY_OPERATOR, aten
 from safetensorops._checking.modules import Census
 from safetensorops._checking.rule import PASS_UNCACHED, Followup, Rule
-from safetensorops._compat.loop import version_of
 from safetensorops._compat.switches import no_modes_no_grad, torch_function_disabled
-from safetensorops._compat.tensors import base_of, storage_of
+from safetensorops._compat.tensors import base_of, storage_of, version_of
 from safetensorops._findings import places
 from safetensorops._guards.memory import fresh_storages
 from safetensorops._guards.memory.fresh_storages import FRESH_STORAGES, WATCHED, Maker, Note, Origin
