@@ -5,17 +5,19 @@ from __future__ import annotations
 import gc
 import types
 import weakref
+from functools import partial
 
 from safetensorops._findings import interruptions
 from safetensorops._hooks import core
 
-_shielded: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
+_shielded: dict[int, weakref.ref[types.FunctionType]] = {}
+"""By id. The callback of a WeakSet is Python, and would swallow a signal handler's exception."""
 
 
 def shield(handler: object) -> None:
     if (function := interruptions.function_of(handler)) is not None:
         core.native.shield(function, shield, True)
-        _shielded.add(function)
+        _shielded[id(function)] = weakref.ref(function, partial(_shielded.pop, id(function)))
 
 
 def switch(is_on: bool) -> None:
@@ -30,5 +32,7 @@ def switch(is_on: bool) -> None:
         return
     if is_registered:
         gc.callbacks.remove(core.native.around_collection)
-    while _shielded:
-        core.native.shield(_shielded.pop(), shield, False)
+    for key, reference in _shielded.copy().items():
+        if (function := reference()) is not None:
+            core.native.shield(function, shield, False)
+            del _shielded[key]

@@ -9,6 +9,7 @@ import pickle
 import random
 import signal
 import sys
+import tempfile
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -203,6 +204,33 @@ def test_weak_reference_to_a_storage_ends_without_python():
     del reference
     sys.setprofile(None)
     assert frames == []
+
+
+def signal_handler_in_use():
+    former = signal.signal(signal.SIGUSR1, handler := lambda *_: None)
+    install()
+    signal.signal(signal.SIGUSR1, former)
+    return handler
+
+
+def map_that_a_tensor_has_borrowed_from():
+    install()
+    with tempfile.TemporaryFile() as file:
+        file.truncate(64)
+        torch.frombuffer(memory := mmap.mmap(file.fileno(), 64), dtype=torch.uint8)
+    return memory
+
+
+@needs_native
+@pytest.mark.parametrize("make", [signal_handler_in_use, map_that_a_tensor_has_borrowed_from])
+def test_death_of_a_noted_object_runs_no_python(make):
+    mortal, frames = make(), []
+    assert weakref.getweakrefcount(mortal)
+    reference = weakref.ref(mortal)
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    del mortal
+    sys.setprofile(None)
+    assert (reference(), frames) == (None, [])
 
 
 @needs_native

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,22 +32,25 @@ _MOST_SIGNATURES = 256
 
 
 class _Package(NamedTuple):
+    loader: weakref.ref[Any]
     inputs: list[Input]
     passed: set[object]
 
 
-_loaded: weakref.WeakKeyDictionary[Any, _Package] = weakref.WeakKeyDictionary()
+_loaded: dict[int, _Package] = {}
+"""By the id of the loader."""
 
 
 @PACKAGE_INPUTS.after(f"{LOADER}.__init__")
 def note_inputs(_: None, loader: Any, path: Any, model: str = "model", /, *__: Any) -> None:
     with tolerating(OSError, zipfile.BadZipFile):
-        _loaded[loader] = _Package(packages.inputs_of(str(path), model), set())
+        reference = weakref.ref(loader, partial(_loaded.pop, id(loader)))
+        _loaded[id(loader)] = _Package(reference, packages.inputs_of(str(path), model), set())
 
 
 @PACKAGE_INPUTS.before(f"{LOADER}.run", f"{LOADER}.boxed_run")
 def check_inputs(loader: Any, inputs: Any = (), *_: Any, **__: Any) -> None:
-    if (package := _loaded.get(loader)) is None or not isinstance(inputs, (list, tuple)):
+    if (package := _loaded.get(id(loader))) is None or not isinstance(inputs, (list, tuple)):
         return
     if not all(is_real(each) and not each.is_nested and each.layout == torch.strided for each in inputs):
         return

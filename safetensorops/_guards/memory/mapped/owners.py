@@ -50,7 +50,7 @@ _python_inodes: dict[int, None] = {}
 """Of the files that `mmap.mmap` has been called on, oldest first. Python does not say which object that made."""
 _known_mmaps = AddressSet()
 """The ids of those that a tensor has borrowed from."""
-_unplaced: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_unplaced: dict[int, weakref.ref[mmap.mmap]] = {}
 """Those among them whose file the system has yet to be asked for."""
 _earlier_inodes: set[int] | None = None
 """Of the files that may have been mapped while the guards were off. None until it is first needed."""
@@ -123,7 +123,7 @@ def _note_lender_of(storage: UntypedStorage | None) -> bool:
         return False
     if (key := id(loan.owner)) not in _known_mmaps:
         _known_mmaps[key] = weakref.ref(loan.owner, partial(_known_mmaps.discard, key))
-        _unplaced.add(loan.owner)
+        _unplaced[key] = weakref.ref(loan.owner, partial(_unplaced.pop, key))
     return True
 
 
@@ -149,7 +149,7 @@ def _extent_of(memory: mmap.mmap) -> range:
 
 
 def _place_mmaps() -> None:
-    found = list(_unplaced)
+    found = [memory for reference in _unplaced.copy().values() if (memory := reference()) is not None]
     rows = mappings.rows()
     starts = [row.mapping.start for row in rows]
     for memory in found:
@@ -159,7 +159,7 @@ def _place_mmaps() -> None:
         if parts:
             hold = partial(_hold_mmap, weakref.ref(memory), extent)
             _owners[parts[0][0].file].append(Owner(hold, [part for _, part in parts]))
-        _unplaced.discard(memory)
+        _unplaced.pop(id(memory), None)
 
 
 def _search_for_earlier(file: FileId) -> None:
