@@ -1,5 +1,6 @@
 """One name links a rule, its page and its cases. The examples on the pages are run."""
 
+import os
 import re
 import time
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+import safetensorops
 from safetensorops import _hooks
 from safetensorops._runtime import engine
 from tests import rule_pages
@@ -109,10 +111,16 @@ def test_right_example_is_left_alone(name):
     assert (ending.outcome, ending.findings, ending.bugs) == ("ok", (), ()), ending.detail
 
 
+def run_with_reports(source, folder):
+    os.environ["SAFETENSOROPS_REPORT"] = str(folder)
+    safetensorops.install(strict=True)
+    run_example(source)
+
+
 @pytest.mark.skipif(not IS_THE_TESTED_RELEASE, reason="the compiler's protocol differs between releases")
 @pytest.mark.parametrize("heading", ["Wrong", "Right"])
 @by_example
-def test_example_between_graphs_hands_the_compiler_no_frame_of_ours(name, heading):
-    program = partial(run_example, runnable_example(name, heading))
-    ending = isolated(program, {"strict": True}, around=no_frame_of_ours_compiled)
+def test_example_between_graphs_hands_the_compiler_no_frame_of_ours(name, heading, tmp_path):
+    program = partial(run_with_reports, runnable_example(name, heading), tmp_path)
+    ending = isolated(program, around=no_frame_of_ours_compiled)
     assert ending.outcome not in {"crash", "hang"} and COMPLAINT not in ending.detail, ending.detail

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safetensorops._compat import private
+from safetensorops._compat import dynamo, private
 
 _MODULE = "torch.distributed.distributed_c10d"
 
@@ -13,8 +13,9 @@ _MODULE = "torch.distributed.distributed_c10d"
 class _Listener:
     def __init__(self, original: Callable[..., object], callback: Callable[[], None]) -> None:
         self.original = original
-        self._callback = callback
+        self._callback = dynamo.skipped_with_callees(callback)
 
+    @dynamo.skipped
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         result = self.original(*args, **kwargs)
         self._callback()
