@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from multiprocessing import forkserver
 
 import pytest
 from packaging.version import Version
@@ -11,6 +12,14 @@ os.environ.pop("SAFETENSOROPS_CONFIG", None)
 
 # These name operators of later releases as they are imported.
 collect_ignore = ["collectives", "test_sweep.py"] if Version(version("torch")) < Version("2.6") else []
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_server():
+    """Started before any test has set a variable, which every later child would inherit from it."""
+    from tests import isolation  # noqa: F401  # it names the modules to preload
+
+    forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

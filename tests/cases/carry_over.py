@@ -86,7 +86,10 @@ def assigning_inside(transform):
         return x.sum()
 
     transform(loss)
-    holds(weight + 1, [3] * 4)
+    try:
+        holds(weight + 1, [3] * 4)
+    except RuntimeError as error:  # torch reads past the tensor's end, so whether it crashes depends on the heap
+        raise AssertionError("the weight can no longer be used") from error
 
 
 @refused("partial-assignment")
