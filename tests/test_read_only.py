@@ -1,12 +1,12 @@
 """`safetensorops.read_only`."""
 
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import safetensorops
 from safetensorops import UnsafeOperationError, read_only
@@ -99,9 +99,9 @@ def test_reads_and_other_writes_stay_out_of_python():
 
 def test_nothing_is_kept_afterwards(without_gc):
     with read_only(x := torch.ones(4)):
-        storage = weakref.ref(x.untyped_storage())
+        storage = StorageWeakRef(x.untyped_storage())
     del x
-    assert storage() is None
+    assert storage.expired()
 
 
 def test_anything_else_is_refused_with_a_hint():

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import safetensorops
 from safetensorops import _hooks
-from safetensorops._compat import streams
+from safetensorops._compat import storages, streams
 from safetensorops._compat.backends import Traits
 from safetensorops._findings import reporting
 from safetensorops._guards.devices import order_tracking, stream_order, tracking
@@ -255,6 +255,17 @@ def test_what_a_backend_like_cuda_protects_is_not_held():
     sent.append(send(refilled))
     refilled.zero_()
     settle(*sent)
+
+
+@native
+@on_simulated_device
+def test_no_weak_reference_to_a_storage_where_torch_would_leave_it_dangling():
+    safetensorops.install("log", repair=False)
+    with mock.patch.object(storages, "OBJECTS_LAST", False):
+        send(source := host())
+        assert weakref.getweakrefcount(source.untyped_storage()) == 0
+        source.zero_()
+    assert [finding.rule for finding in safetensorops.findings()] == ["overwritten-in-flight"]
 
 
 @on_simulated_device

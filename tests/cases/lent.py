@@ -6,7 +6,6 @@ import os
 import tempfile
 import threading
 import time
-import weakref
 from contextlib import contextmanager
 
 import safetensors.torch
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import safetensorops
 from tests.cases import holds, lookalike, noticed, refused, repaired
@@ -139,11 +139,11 @@ def operands_are_released_with_their_handle(rank):
         lambda x: dist.all_reduce(x, async_op=True),
         lambda x: (dist.isend if rank else dist.irecv)(x, 1 - rank),
     ):
-        storage = weakref.ref((x := torch.ones(4)).untyped_storage())
+        storage = StorageWeakRef((x := torch.ones(4)).untyped_storage())
         begin(x).wait()
         del x
         time.sleep(0.1)
-        assert storage() is None
+        assert storage.expired()
 
 
 @lookalike(*TRANSFERS)

@@ -136,7 +136,8 @@ def _track_host_end(host: Tensor, far: Tensor | None, backend: Backend, *, arriv
     host_side, far_side = (ARRIVING, COPIED_FROM) if arrives else (LEAVING, COPIED_TO)
     is_unprotected = backend.pinned_allocator is None or storages.allocator_of(storage) != backend.pinned_allocator
     is_held = is_unprotected and _may_hold()
-    kept, owner = (storage, _owner_with_finalizer(host)) if is_held else (weakref.ref(storage), None)
+    mortal = storage if storages.OBJECTS_LAST else host  # torch 2.0 leaves a weak reference to a storage dangling
+    kept, owner = (storage, _owner_with_finalizer(host)) if is_held else (weakref.ref(mortal), None)
     # An unknown backend may well protect its pinned memory, so that freeing it proves no fault.
     if is_unprotected and not is_held and storages.allocator_of(storage) in (0, ordinary_allocator()):
         owner = _watch(storage, is_on_host=True)

@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     host: Span | None
     device: Span | None
     kept: Any
-    """The host storage, or a weak reference to it."""
+    """The host storage, or a weak reference to it or to its tensor."""
     owner: Any
     """Whatever else must live as long as the entry."""
     tick: int
